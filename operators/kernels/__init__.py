@@ -1,0 +1,1 @@
+"""Compiled loops over samples. They see NumPy arrays only: no units, spaces or gradients."""

@@ -1,0 +1,116 @@
+"""One pass over the samples: the sky to timelines, timelines to the sky, or both at once.
+
+An *entry* is one peak of one detector in one sub-band (with bilinear projection, one of the peak's
+four pixels). At sample t a detector reads Σ v·(I, Q, U) over its entries, with the response
+v = (w_I, w_P cos χ, w_P sin χ), where χ is twice the peak's angle on the sky plus the plate's 4φ.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from operators.kernels.simd import (
+    LANES,
+    lane_sum,
+    load,
+    multiply_add,
+    splat,
+    store,
+    use_widest_vectors,
+)
+from operators.kernels.threads import kernel
+
+
+class Rows(NamedTuple):
+    """One focal plane's rows of the pointing matrix, in the form that the kernels expand."""
+
+    index: NDArray  # (sub-band, sample, entry): the pixel's number among those seen
+    shares: NDArray  # (sub-band, sample, entry): bilinear weights; empty for the nearest pixel
+    pole: NDArray  # (sample, 3): the sky's north pole in the instrument's frame
+    plate: NDArray  # (sample, 2): cos 4φ, sin 4φ
+    basis: NDArray  # (sub-band, 6, entry): the two axes to which Q and U are referred
+    weights: NDArray  # (sub-band, 2, entry): w_I, w_P
+    maps: NDArray  # (sub-band,): the map that feeds each
+    peaks: tuple[int, ...]  # as long as a detector has entries, which unrolls their loops
+
+
+@kernel
+def fill_responses(rows: Rows, band: int, t: int, start: int, stop: int, out: NDArray) -> None:
+    """Write one quad (v, 0) for each entry from `start` to `stop`."""
+    use_widest_vectors()
+    x, y, z = rows.pole[t, 0], rows.pole[t, 1], rows.pole[t, 2]
+    plate_cos, plate_sin = rows.plate[t, 0], rows.plate[t, 1]
+    basis, weights, tiny = rows.basis[band], rows.weights[band], out.dtype.type(1e-30)
+    first = np.uint64(start)
+    for j in range(np.uint64(stop - start)):
+        e, quad = first + j, np.uint64(LANES) * j
+        b = x * basis[0, e] + y * basis[1, e] + z * basis[2, e]
+        a = x * basis[3, e] + y * basis[4, e] + z * basis[5, e]
+        scale = weights[1, e] / (a * a + b * b + tiny)
+        cos, sin = (b * b - a * a) * scale, (a + a) * b * scale
+        out[quad] = weights[0, e]
+        out[quad + np.uint64(1)] = cos * plate_cos - sin * plate_sin
+        out[quad + np.uint64(2)] = sin * plate_cos + cos * plate_sin
+        out[quad + np.uint64(3)] = 0
+    if rows.shares.size:
+        shares, zero = rows.shares[band, t, start:stop], splat(out.dtype.type(0))
+        for j in range(stop - start):
+            store(out, j, multiply_add(load(out, j), splat(shares[j]), zero))
+
+
+@kernel
+def sweep(
+    samples: NDArray,
+    rows: Rows,
+    read_gains: NDArray,
+    write_gains: NDArray,
+    cells: NDArray,
+    timelines: NDArray,
+    responses: NDArray,
+    values: NDArray,
+) -> None:
+    """Read each detector from the sky, and add what it read back onto the sky.
+
+    The gains are (sub-band, detector). Without `read_gains` the values come from `timelines`
+    (detector, sample); without `write_gains` they go there; with both, `timelines` multiplies them
+    unless it is empty. `cells` is (map, pixel, 2, 4): the sky, and beside it the sum that is added
+    to, so that reading a pixel also fetches its sum. `values` and `responses` are scratch space
+    for one tile of detectors.
+    """
+    peaks, bands = len(rows.peaks), len(rows.maps)
+    detectors = rows.index.shape[2] // peaks
+    zero = splat(cells.dtype.type(0))
+    for t in samples:
+        for first in range(0, detectors, len(values)):
+            count = min(len(values), detectors - first)
+            start, stop = first * peaks, (first + count) * peaks
+            for d in range(count):
+                values[d] = 0 if read_gains.size else 1
+            for band in range(bands):
+                response, sky = responses[band], cells[rows.maps[band]]
+                fill_responses(rows, band, t, start, stop, response)
+                if read_gains.size:
+                    pixels, gains = rows.index[band, t, start:stop], read_gains[band, first:]
+                    for d in range(count):
+                        total = zero
+                        for peak in range(peaks):
+                            e = np.uint64(d * peaks + peak)
+                            total = multiply_add(load(response, e), load(sky, 2 * pixels[e]), total)
+                        values[d] += lane_sum(total) * gains[d]
+            if not write_gains.size:
+                for d in range(count):
+                    timelines[first + d, t] = values[d]
+                continue
+            if timelines.size:
+                for d in range(count):
+                    values[d] *= timelines[first + d, t]
+            for band in range(bands):
+                response, sky = responses[band], cells[rows.maps[band]]
+                pixels, gains = rows.index[band, t, start:stop], write_gains[band, first:]
+                for d in range(count):
+                    value = splat(values[d] * gains[d])
+                    for peak in range(peaks):
+                        e = np.uint64(d * peaks + peak)
+                        cell = 2 * pixels[e] + 1
+                        store(sky, cell, multiply_add(load(response, e), value, load(sky, cell)))

@@ -1,0 +1,29 @@
+"""Compiling a kernel, and sharing its work between threads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Result = TypeVar("Result")
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function` once for each machine, to run without the interpreter's lock.
+
+    Reference counting is off, since threads would fight over the counts of the arrays that they
+    share. A kernel therefore cannot allocate: its caller hands it scratch space.
+    """
+    options = dict(nogil=True, cache=True, error_model="numpy", forceinline=True, _nrt=False)
+    return numba.njit(fastmath={"contract", "nsz", "nnan", "ninf"}, **options)(function)
+
+
+def in_threads(work: Callable[[NDArray], Result], items: NDArray) -> list[Result]:
+    """Call `work` on one run of `items` in each of `torch.get_num_threads()` threads."""
+    runs = np.array_split(items, min(torch.get_num_threads(), len(items)))
+    with ThreadPoolExecutor(len(runs)) as pool:
+        return list(pool.map(work, runs))

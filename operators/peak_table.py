@@ -1,0 +1,114 @@
+"""Where every peak looks at every sample: the only part of the pointing matrix that is stored."""
+
+from functools import cached_property
+
+import numpy as np
+from ducc0.healpix import Healpix_Base
+from numpy.typing import ArrayLike, NDArray
+
+from operators.kernels.pixels import find_pixels, renumber
+from operators.kernels.threads import in_threads
+
+
+class PeakTable:
+    """The pixels under the peaks, at four bytes a peak (32 with bilinear weights).
+
+    Args:
+        nside: of the sky, a power of two.
+        rotations: (sample, 3, 3), from Galactic axes to the instrument's.
+        directions: (sub-band, detector, peak, 3), unit vectors n in the instrument's frame.
+        axes: like `directions`, the unit vectors along which Q′ is positive.
+        velocity: (sample, 3), the observer's in units of c on Galactic axes, for aberration.
+        bilinear: share each peak between four pixels.
+
+    Attributes:
+        pixels: RING numbers of the pixels seen, in NESTED order so that neighbours are close.
+        index: (sub-band, sample, entry), positions in `pixels`.
+        position: for each RING pixel its position in `pixels`, or −1.
+    """
+
+    def __init__(
+        self,
+        nside: int,
+        rotations: ArrayLike,
+        directions: ArrayLike,
+        axes: ArrayLike,
+        velocity: ArrayLike = 0.0,
+        bilinear: bool = False,
+    ) -> None:
+        self.nside = nside
+        self.rotations = np.array(rotations, dtype=float, order="C")
+        self.velocity = np.zeros((len(self.rotations), 3)) + velocity
+        self.directions = np.array(directions, dtype=float)
+        self.axes = np.array(axes, dtype=float)
+        self.taps = 4 if bilinear else 1
+        self._check_geometry()
+
+        bands, detectors, peaks, _ = self.directions.shape
+        self.samples = np.arange(len(self.rotations))
+        self.index = np.empty((bands, len(self.samples), detectors * peaks * self.taps), np.uint32)
+        self.shares = np.empty(self.index.shape if bilinear else (bands, 0, 0), np.float32)
+        seen = np.zeros(12 * nside**2, dtype=bool)
+        locate = self._locate_bilinear if bilinear else self._locate_nearest
+        in_threads(lambda samples: locate(samples, seen), self.samples)
+
+        ring = np.flatnonzero(seen)
+        self.pixels = ring[np.argsort(self.nested(ring))]
+        self.position = np.full(len(seen), -1, dtype=np.int32)
+        self.position[self.pixels] = np.arange(len(self.pixels))
+        rows = self.index.reshape(-1, self.index.shape[-1])
+        in_threads(lambda run: renumber(run, rows, self.position), np.arange(len(rows)))
+
+    def _check_geometry(self) -> None:
+        """The kernels index without bounds checks, so nothing off the sphere may reach them."""
+        if not 1 <= self.nside <= 8192 or self.nside & (self.nside - 1):
+            raise ValueError(f"nside must be a power of two up to 8192, not {self.nside}")
+        products = self.rotations @ self.rotations.swapaxes(-1, -2)
+        if products.shape[1:] != (3, 3) or not np.allclose(products, np.eye(3), 0, 1e-6):
+            raise ValueError("rotations must be orthogonal matrices, as (sample, 3, 3)")
+        for name, vectors in (("directions", self.directions), ("axes", self.axes)):
+            shaped = vectors.ndim == 4 and vectors.shape == (*self.directions.shape[:3], 3)
+            if not shaped or not np.allclose(np.linalg.norm(vectors, axis=-1), 1, 0, 1e-6):
+                raise ValueError(f"{name} must be unit vectors, as (sub-band, detector, peak, 3)")
+        if not (np.abs(self.velocity) < 1e-3).all():
+            raise ValueError("the velocity must be below 1e-3, in units of c")
+
+    def _locate_nearest(self, samples: NDArray, seen: NDArray) -> None:
+        scratch = np.empty((2, self.index.shape[-1]))
+        for directions, index in zip(self.directions, self.index, strict=True):
+            columns = np.ascontiguousarray(directions.reshape(-1, 3).T)
+            geometry = self.rotations, self.velocity, columns
+            find_pixels(samples, self.nside, *geometry, index, seen, scratch)
+
+    def _locate_bilinear(self, samples: NDArray, seen: NDArray) -> None:
+        import healpy
+
+        for t in samples:
+            angles = healpy.vec2ang(self.on_sky(t).reshape(-1, 3))
+            pixels, shares = healpy.get_interp_weights(self.nside, *angles)
+            self.index[:, t] = pixels.T.reshape(len(self.index), -1)
+            self.shares[:, t] = shares.T.reshape(len(self.index), -1)
+            seen[pixels] = True
+
+    def on_sky(self, sample: int) -> NDArray:
+        """Galactic unit vectors of the peaks at one sample: Rᵀn − β, normalised."""
+        vectors = self.directions @ self.rotations[sample] - self.velocity[sample]
+        return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+    def nested(self, ring: NDArray) -> NDArray:
+        """NESTED numbers of RING pixels."""
+        return Healpix_Base(self.nside, "NEST").ring2nest(ring.astype(np.int64))
+
+    @cached_property
+    def samples_by_place(self) -> NDArray:
+        """The samples in an order that keeps the pixels in use in the processor's cache."""
+        boresight = np.ascontiguousarray(self.rotations[:, 2])
+        return np.argsort(Healpix_Base(64, "NEST").vec2pix(boresight), kind="stable")
+
+    @cached_property
+    def basis(self) -> NDArray:
+        """(sub-band, 6, entry): each entry's axis e₁, then n × e₁."""
+        both = np.concatenate([self.axes, np.cross(self.directions, self.axes)], axis=-1)
+        return np.ascontiguousarray(
+            both.repeat(self.taps, axis=2).reshape(len(both), -1, 6).swapaxes(1, 2)
+        )

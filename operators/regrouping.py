@@ -1,0 +1,75 @@
+"""Operators that copy or add values without changing them: between pixels, and between bands."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from operators.base import Operator
+from operators.spaces import SkySpace, SpaceError, TimelineSpace
+
+
+class Embedding(Operator):
+    """E: place values on the listed RING `pixels` into `space`, with zero elsewhere."""
+
+    symbol = "E"
+    pixelwise = True
+    input_space: SkySpace
+    output_space: SkySpace
+
+    def __init__(self, space: SkySpace, pixels: Any) -> None:
+        pixels = np.array(pixels)
+        if pixels.dtype == bool:
+            pixels = np.flatnonzero(pixels)
+        position = np.full(12 * space.nside**2, -1)
+        position[space.pixel_numbers] = np.arange(space.axes["pixel"])
+        in_range = pixels.size and pixels.min() >= 0 and pixels.max() < len(position)
+        if not in_range or (position[pixels] < 0).any() or np.bincount(pixels).max() > 1:
+            raise SpaceError(f"pixels must be distinct RING numbers within {space}")
+        super().__init__(space.replace(pixels=pixels), space)
+        self.positions = torch.from_numpy(position[pixels])
+
+    def forward(self, values: Tensor) -> Tensor:
+        sky = values.new_zeros(*values.shape[:-1], self.output_space.axes["pixel"])
+        return sky.index_copy(-1, self.positions, values)
+
+    def adjoint(self, values: Tensor) -> Tensor:
+        return values.index_select(-1, self.positions)
+
+
+class SubBands(Operator):
+    """S: copy each map to the `count` / maps consecutive sub-bands that it feeds."""
+
+    symbol = "S"
+    pixelwise = True
+
+    def __init__(self, space: SkySpace, count: int) -> None:
+        if not space.bands or count % space.bands:
+            raise SpaceError(f"{count} sub-bands cannot be shared equally by {space.bands} maps")
+        super().__init__(space, space.replace(bands=count))
+        self.copies = count // space.bands
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.repeat_interleave(self.copies, dim=-3)
+
+    def adjoint(self, values: Tensor) -> Tensor:
+        return values.unflatten(-3, (-1, self.copies)).sum(-3)
+
+
+class BandSum(Operator):
+    """Sum: add the power of the consecutive sub-bands that fall on each of `planes` focal planes."""
+
+    symbol = "Sum"
+
+    def __init__(self, space: TimelineSpace, planes: int) -> None:
+        if not space.bands or space.bands % planes or space.stokes:
+            raise SpaceError(f"{space} cannot be added onto {planes} focal planes")
+        super().__init__(space, space.replace(bands=planes))
+        self.copies = space.bands // planes
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.unflatten(-3, (-1, self.copies)).sum(-3)
+
+    def adjoint(self, values: Tensor) -> Tensor:
+        return values.repeat_interleave(self.copies, dim=-3)
