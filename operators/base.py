@@ -39,8 +39,6 @@ class Operator(nn.Module):
 
     symbol = ""
     kind = "forward"
-    #: Whether it acts on each sky pixel alone, and so can be solved for together with P.
-    pixelwise = False
     #: Set by `inverses.inverts`.
     inverse_class: ClassVar[Callable[..., Operator] | None] = None
 

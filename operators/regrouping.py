@@ -14,7 +14,6 @@ class Embedding(Operator):
     """E: place values on the listed RING `pixels` into `space`, with zero elsewhere."""
 
     symbol = "E"
-    pixelwise = True
     input_space: SkySpace
     output_space: SkySpace
 
@@ -42,7 +41,6 @@ class SubBands(Operator):
     """S: copy each map to the `count` / maps consecutive sub-bands that it feeds."""
 
     symbol = "S"
-    pixelwise = True
 
     def __init__(self, space: SkySpace, count: int) -> None:
         if not space.bands or count % space.bands:

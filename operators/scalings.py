@@ -30,7 +30,6 @@ class Scaling(Operator):
             self.factor = factor
         else:
             self.register_buffer("factor", factor)
-        self.pixelwise = isinstance(space, SkySpace)
 
     def forward(self, values: Tensor) -> Tensor:
         return values * self.factor.to(values.dtype)

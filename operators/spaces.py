@@ -1,7 +1,7 @@
 """What an operator takes and gives: a shape, a unit and, on the sky, a set of pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -70,6 +70,7 @@ class SkySpace(Space):
     """Galactic HEALPix maps, (band, stokes, pixel): all pixels in RING order, or those listed."""
 
     nside: int
+    _: KW_ONLY
     stokes: str = "IQU"
     unit: str = "µK_CMB"
     pixels: NDArray | None = None
@@ -99,6 +100,7 @@ class TimelineSpace(Space):
 
     detectors: int
     samples: int
+    _: KW_ONLY
     unit: str = "W"
 
     @property

@@ -1,0 +1,127 @@
+"""An instrument, a scan and a sky: the forward operator H."""
+
+from functools import cached_property
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+
+from operators import scalings
+from operators.base import Operator
+from operators.bolometer import Bolometer
+from operators.peak_table import PeakTable
+from operators.polarisation import HalfWavePlate, Polariser
+from operators.projection import Projection
+from operators.regrouping import BandSum, SubBands
+from operators.sequential import Sequential
+from operators.smoothing import PeakGaussian
+from operators.spaces import SkySpace, TimelineSpace
+from qubicml.errors import InputError
+from qubicml.files.calibration import load_hardware
+from qubicml.instrument.hardware import Hardware
+from qubicml.instrument.model import Instrument
+from qubicml.pointing import Pointing
+from qubicml.settings import Settings
+
+# Timelines that are alive at once during a solve, in bytes a sample.
+TIMELINE_BYTES = 16
+
+
+class Acquisition:
+    """The forward model. The pointing and the hardware come from the settings unless given."""
+
+    def __init__(
+        self, settings: Settings, pointing: Pointing | None = None, hardware: Hardware | None = None
+    ) -> None:
+        self.settings = settings
+        self.instrument = Instrument(settings, hardware or load_hardware(settings))
+        if pointing is None:
+            from qubicml.scans import make_pointing, samples_in
+
+            self._require_memory(samples_in(settings.scan), with_table=False)
+            pointing = make_pointing(settings.scan)
+        self.pointing = pointing
+
+        chosen = settings.instrument
+        banded = chosen.type != "single"
+        self.sky_space = SkySpace(
+            nside=settings.sky.nside, stokes=settings.sky.stokes, bands=chosen.maps if banded else None
+        )
+        self.sub_band_space = self.sky_space.replace(bands=chosen.sub_bands if banded else None)
+        self.timeline_space = TimelineSpace(
+            detectors=len(self.instrument), samples=len(pointing), bands=chosen.planes if banded else None
+        )
+        #: (focal plane, detector, sample), as files hold timelines.
+        self.tod_shape = chosen.planes, len(self.instrument), len(pointing)
+
+    def _require_memory(self, samples: int, with_table: bool) -> None:
+        bands, detectors, peaks = self.instrument.peaks.weight.shape
+        entry_bytes = 4 if self.settings.sky.projection == "nearest" else 32
+        per_detector = self.settings.instrument.planes * TIMELINE_BYTES
+        per_sample = detectors * (per_detector + with_table * bands * peaks * entry_bytes)
+        memory = psutil.virtual_memory().total
+        if samples * per_sample > memory:
+            raise InputError(
+                f"{samples:,} samples need {samples * per_sample / 2**30:,.0f} GiB of memory; "
+                f"this machine's {memory / 2**30:.0f} GiB holds {memory // per_sample:,}"
+            )
+
+    @cached_property
+    def table(self) -> PeakTable:
+        """The pixels under the peaks: built once, and shared by every chain."""
+        self._require_memory(len(self.pointing), with_table=True)
+        peaks = self.instrument.peaks
+        return PeakTable(
+            self.settings.sky.nside,
+            self.pointing.galactic_to_instrument,
+            peaks.directions(),
+            peaks.axes(self.settings.instrument.polarisation_basis),
+            self.pointing.velocity,
+            bilinear=self.settings.sky.projection == "bilinear",
+        )
+
+    def operator(self) -> Sequential:
+        """A new chain H = B I D L Hw P F A T U, from µK_CMB to W.
+
+        With sub-bands, S comes first and copies the maps to them, and Sum adds them up before B.
+        """
+        instrument, settings, pointing = self.instrument, self.settings, self.pointing
+        hardware, banded = instrument.hardware, self.sky_space.bands is not None
+        chain: list[Operator] = []
+
+        def add(operator_class: type[Operator], *arguments: object) -> None:
+            chain.append(operator_class(chain[-1].output_space if chain else self.sky_space, *arguments))  # type: ignore[arg-type]
+
+        def each(quantity: object) -> NDArray:
+            values = np.array([quantity(sub_band) for sub_band in instrument.sub_bands])  # type: ignore[operator]
+            return values if banded else values[0]
+
+        if banded:
+            add(SubBands, len(instrument.sub_bands))
+        add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
+        add(scalings.Atmosphere, settings.sky.atmosphere_transmission)
+        add(scalings.Aperture, hardware.horns.count - hardware.horns.closed, each(instrument.horn_radius))
+        add(scalings.Filter, each(lambda s: 1e9 * s.width))
+        add(Projection, self.table, instrument.peaks.weight)
+        add(HalfWavePlate, np.radians(pointing.angle_hwp))
+        add(Polariser, hardware.detectors.grid, settings.instrument.polariser)
+        add(scalings.DetectorIntegration, instrument.detector_solid_angles, each(instrument.secondary_beam))
+        add(scalings.Transmission, each(instrument.optics_transmission), hardware.detectors.efficiency)
+        if banded:
+            add(BandSum, settings.instrument.planes)
+        tau = instrument.for_each_detector(settings.instrument.tau_s, "tau")
+        add(Bolometer, tau, pointing.period, pointing.scan_starts)
+        return Sequential(*chain)
+
+    def peak_gaussian(self) -> PeakGaussian:
+        """The smoothing of each sub-band's sky by its own peak."""
+        return PeakGaussian(self.sub_band_space, self.instrument.peak_fwhm(self.instrument.frequencies))
+
+    @cached_property
+    def coverage(self) -> NDArray:
+        """Hᵀ1 in I, as (map, pixel), scaled to add up to detectors × duration. In seconds."""
+        ones = torch.ones(self.timeline_space.shape) * 1e20  # keeps float32 far from underflow
+        hits = self.operator().T(ones)[..., 0, :].double().numpy().reshape(-1, self.sky_space.shape[-1])
+        seconds = len(self.instrument) * len(self.pointing) * self.pointing.period
+        return hits * seconds / hits.sum(-1, keepdims=True)

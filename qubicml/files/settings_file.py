@@ -1,0 +1,34 @@
+"""Settings files: the product's TOML, or qubicsoft's `.dict`."""
+
+import tomllib
+from os import PathLike
+from pathlib import Path
+
+from qubicml.errors import InputError, reading
+from qubicml.files.qubicsoft_dict import parse_dict, settings_from_dict
+from qubicml.settings import Settings, validate
+
+MAX_BYTES = 2**20
+FILE_NAMES = ("detectors", "horns", "optics", "beam", "peaks", "hardware")
+
+
+def read_settings(path: str | PathLike, calibration: str | PathLike | None = None) -> Settings:
+    """Read a `.dict` or TOML file. `calibration` is a folder that replaces the built-in hardware."""
+    path = Path(path)
+    with reading(path, "settings in UTF-8 text"):
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError("a settings file may be at most 1 MiB")
+        text = path.read_text("utf-8-sig")
+        is_dict = path.suffix.lower() == ".dict"
+        given = parse_dict(text) if is_dict else tomllib.loads(text)
+        if is_dict and not given:
+            raise InputError("holds no settings")
+        settings = settings_from_dict(given) if is_dict else validate(given)
+
+    # Paths in a file are relative to that file.
+    files, here = settings.calibration, path.resolve().parent
+    if calibration or files.folder:
+        folder = Path(calibration).resolve() if calibration else here / str(files.folder)
+        return settings.replace(calibration={"folder": folder})
+    names = {part: getattr(files, part) for part in FILE_NAMES}
+    return settings.replace(calibration={part: str(here / name) for part, name in names.items() if name})

@@ -1,0 +1,1 @@
+"""The telescope: its parts, its beams and its photon noise."""

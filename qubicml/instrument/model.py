@@ -1,0 +1,133 @@
+"""The instrument at each frequency: its peaks and the factors of its operators."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.constants import c
+
+from qubicml.errors import InputError
+from qubicml.instrument.bands import SubBand, cut_bands
+from qubicml.instrument.beams import FWHM_PER_SIGMA
+from qubicml.instrument.hardware import Hardware, MeasuredPeaks
+from qubicml.settings import Settings
+
+PEAK_FWHM_DEG = {"FI": 0.39268176, "TD": 0.93}
+# How far a sub-band may lie from a frequency of a synthesised-beam file, which gives whole GHz.
+PEAK_FILE_SLACK_GHZ = 1.5
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """θ and φ in radians in the instrument's frame, and w, each as (sub-band, detector, peak)."""
+
+    theta: NDArray
+    phi: NDArray
+    weight: NDArray
+
+    def directions(self) -> NDArray:
+        sin = np.sin(self.theta)
+        return np.stack([sin * np.cos(self.phi), sin * np.sin(self.phi), np.cos(self.theta)], -1)
+
+    def axes(self, basis: str) -> NDArray:
+        """Where Q′ is positive: e_θ, or for Ludwig's third definition e_θ cos φ − e_φ sin φ."""
+        cos, sin, height = np.cos(self.phi), np.sin(self.phi), np.cos(self.theta)
+        along_theta = np.stack([height * cos, height * sin, -np.sin(self.theta)], -1)
+        if basis == "qubicsoft":
+            return along_theta
+        along_phi = np.stack([-sin, cos, np.zeros_like(cos)], -1)
+        return along_theta * cos[..., None] - along_phi * sin[..., None]
+
+
+class Instrument:
+    """The hardware, as the settings use it. Frequencies are in GHz and all else is SI."""
+
+    def __init__(self, settings: Settings, hardware: Hardware) -> None:
+        self.settings = settings
+        self.hardware = hardware
+        self.sub_bands = cut_bands(settings.instrument)
+        self.frequencies = np.array([sub_band.frequency for sub_band in self.sub_bands])
+        places = np.array(hardware.detectors.centres_m)
+        focal_length = settings.instrument.focal_length_m
+        self.detector_centres = np.c_[places, np.full(len(places), -focal_length)]
+        self.detector_angles = np.arctan2(np.hypot(*places.T), focal_length)
+        #: area · cos³θ / f², in sr.
+        self.detector_solid_angles = (
+            hardware.detectors.area_m2 * np.cos(self.detector_angles) ** 3 / focal_length**2
+        )
+
+    def __len__(self) -> int:
+        return len(self.detector_centres)
+
+    def for_each_detector(self, values: float | tuple[float, ...], name: str) -> NDArray:
+        if np.size(values) not in (1, len(self)):
+            raise InputError(f"{name} has {np.size(values)} values for {len(self)} detectors")
+        return np.asarray(values)
+
+    def peak_fwhm(self, frequency: float | NDArray) -> NDArray:
+        """In radians."""
+        chosen = self.settings.instrument
+        return np.radians(chosen.peak_fwhm_deg or PEAK_FWHM_DEG[chosen.config]) * 150 / frequency
+
+    def horn_radius(self, sub_band: SubBand) -> float:
+        """The effective radius: r² = λ²/(π Ω_beam) where the horns have one mode."""
+        if sub_band.band == 220:
+            return self.hardware.horns.radius_m
+        solid_angle = self.hardware.beam.solid_angle(sub_band.frequency)
+        return c / (1e9 * sub_band.frequency) / np.sqrt(np.pi * solid_angle)
+
+    def secondary_beam(self, sub_band: SubBand) -> NDArray:
+        """The beam at each detector over its solid angle, unless the peaks already hold it."""
+        beam, frequency = self.hardware.beam, sub_band.frequency
+        held = self.hardware.peaks and self.settings.calibration.peaks_hold_secondary_beam
+        profile = np.ones(len(self)) if held else beam(self.detector_angles, frequency)
+        return profile / beam.solid_angle(frequency)
+
+    def optics_transmission(self, sub_band: SubBand) -> float:
+        return float(np.prod([part.transmission for part in self.hardware.optics[sub_band.band]]))
+
+    @cached_property
+    def peaks(self) -> Peaks:
+        """The brightest peaks that reach `peak_fraction` of each detector's total, brightest first."""
+        measured = self.hardware.peaks
+        each = [
+            self._measured_peaks(measured, nu) if measured else self._interference_peaks(nu)
+            for nu in self.frequencies
+        ]
+        theta, phi, weight = np.stack(each, axis=1)
+        weight = np.where(np.isfinite(theta + phi + weight), weight, 0)
+        order = np.argsort(-weight, axis=-1, kind="stable")
+        theta, phi, weight = (np.take_along_axis(x, order, -1) for x in (theta, phi, weight))
+        total = weight.cumsum(-1)
+        reached = total >= self.settings.instrument.peak_fraction * total[..., -1:]
+        counts = reached.argmax(-1)[..., None] + 1
+        kept = np.arange(counts.max()) < counts
+        # A dropped peak has no weight and looks where the brightest does, so it marks no new pixel.
+        theta, phi = (np.where(kept, x[..., : counts.max()], x[..., :1]) for x in (theta, phi))
+        return Peaks(theta, phi, weight[..., : counts.max()] * kept)
+
+    def _interference_peaks(self, frequency: float) -> NDArray:
+        """x + iy = −(p_x + i p_y)/|p| − λ k/spacing, and w = beam(θ) N_horns Ω_peak/Ω_pixel."""
+        horns, kmax = self.hardware.horns, self.settings.instrument.kmax
+        steps = np.arange(-kmax, kmax + 1)
+        orders = (steps[:, None] + 1j * steps).ravel() * np.exp(1j * np.radians(horns.angle_deg))
+        x, y, _ = self.detector_centres.T / np.linalg.norm(self.detector_centres, axis=1)
+        places = -(x + 1j * y)[:, None] - c / (1e9 * frequency) * orders / horns.spacing_m
+        theta = np.arcsin(np.minimum(np.abs(places), 1))
+        profile = np.where(np.abs(places) < 1, self.hardware.beam(theta, frequency), 0)
+        peak_area = 2 * np.pi * (self.peak_fwhm(frequency) / FWHM_PER_SIGMA) ** 2
+        pixel_area = np.pi / (3 * self.settings.sky.nside**2)
+        return np.array([theta, np.angle(places), profile * horns.count * peak_area / pixel_area])
+
+    def _measured_peaks(self, measured: MeasuredPeaks, frequency: float) -> NDArray:
+        offsets = np.abs(np.array(measured.frequencies_ghz) - frequency)
+        if offsets.min() > PEAK_FILE_SLACK_GHZ:
+            held = ", ".join(f"{nu:g}" for nu in measured.frequencies_ghz)
+            raise InputError(f"the peaks' file is for {held} GHz, not {frequency:.1f} GHz")
+        row = offsets.argmin()
+        peaks = np.array([measured.theta[row], measured.phi[row], measured.weight[row]])
+        if peaks.shape[1] != len(self):
+            raise InputError(f"the peaks' file has {peaks.shape[1]} detectors, not {len(self)}")
+        peaks[2] *= (self.settings.sky.nside / self.settings.calibration.peaks_nside) ** 2
+        return peaks

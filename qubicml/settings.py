@@ -1,0 +1,203 @@
+"""Settings: what to observe and how to solve, validated as data."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from qubicml.errors import InputError
+
+BANDS_GHZ = (150, 220)
+MAX_NSIDE = 2048
+MAX_SUB_BANDS = 128
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class InstrumentSettings(Section):
+    config: Literal["FI", "TD"] = "FI"
+    type: Literal["single", "MB", "DB", "UWB"] = "single"
+    relative_bandwidth: Annotated[float, Field(gt=0, le=0.37)] = 0.25
+    frequency_ghz: float = 150
+    sub_bands: Annotated[int, Field(ge=1, le=MAX_SUB_BANDS)] = 1
+    maps: Annotated[int, Field(ge=1)] = 1
+    kmax: Annotated[int, Field(ge=0, le=16)] = 1
+    peak_fraction: Fraction = 1
+    peak_fwhm_deg: Annotated[float, Field(gt=0, le=10)] | None = None
+    grids: Literal[1, 2] = 1
+    polariser: bool = True
+    polarisation_basis: Literal["qubicsoft", "copolar"] = "qubicsoft"
+    tau_s: NonNegative | tuple[NonNegative, ...] = 0.01
+    focal_length_m: Positive = 0.3
+
+    @field_validator("frequency_ghz")
+    @classmethod
+    def _within_a_band(cls, frequency: float) -> float:
+        if not 120 <= frequency <= 260:
+            raise ValueError("must be near 150 or 220 GHz: in GHz in TOML, in Hz in a .dict")
+        return frequency
+
+    @property
+    def bands_ghz(self) -> tuple[int, ...]:
+        """The bands observed."""
+        if self.type in ("DB", "UWB"):
+            return BANDS_GHZ
+        return (min(BANDS_GHZ, key=lambda band: abs(band - self.frequency_ghz)),)
+
+    @property
+    def planes(self) -> int:
+        return 2 if self.type == "DB" else 1
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        bands, counts = self.bands_ghz, f"{self.sub_bands} sub-bands and {self.maps} maps"
+        if len(bands) == 1 and abs(self.frequency_ghz / bands[0] - 1) > self.relative_bandwidth / 2:
+            raise ValueError(f"{self.frequency_ghz:g} GHz is outside the {bands[0]} GHz band")
+        if self.config == "TD" and bands != (150,):
+            raise ValueError("the demonstrator has only the 150 GHz band")
+        if self.type == "single" and (self.sub_bands, self.maps) != (1, 1):
+            raise ValueError(f"{counts} need the type 'MB', 'DB' or 'UWB'")
+        if self.sub_bands % self.maps:
+            raise ValueError(f"{counts}: the number of maps must divide that of sub-bands")
+        if self.sub_bands % len(bands) or (self.maps % len(bands) and self.maps > 1):
+            raise ValueError(f"{counts} cannot be shared equally by two bands")
+        return self
+
+
+class CalibrationSettings(Section):
+    """Files that replace the built-in instrument. Names are qubicsoft's, with its wildcards."""
+
+    folder: Path | None = None
+    detectors: str | None = None
+    horns: str | None = None
+    optics: str | None = None
+    beam_shape: Literal["gaussian", "fitted_beam", "multi_freq"] = "gaussian"
+    beam: str | None = None
+    peaks: str | None = None
+    peaks_nside: Annotated[int, Field(ge=1)] = 256
+    peaks_hold_secondary_beam: bool = False
+    hardware: str | None = None
+
+
+class SkySettings(Section):
+    nside: Annotated[int, Field(ge=1, le=MAX_NSIDE)] = 128
+    stokes: Literal["I", "IQU"] = "IQU"
+    projection: Literal["nearest", "bilinear"] = "nearest"
+    temperature_k: Annotated[float, Field(ge=1)] = 2.7255
+    atmosphere_transmission: Fraction = 1
+
+    @field_validator("nside")
+    @classmethod
+    def _power_of_two(cls, nside: int) -> int:
+        if nside & (nside - 1):
+            raise ValueError("must be a power of two")
+        return nside
+
+
+class ScanSettings(Section):
+    kind: Literal["random", "repeat", "sweep"] = "random"
+    astrometry: Literal["full", "qubicsoft"] = "full"
+    ra_deg: float = 0
+    dec_deg: Annotated[float, Field(ge=-90, le=90)] = -57
+    start: str = "2016-01-01 00:00:00"
+    period_s: Positive = 1
+    latitude_deg: Annotated[float, Field(ge=-90, le=90)] = -(24 + 11 / 60)
+    longitude_deg: float = -(66 + 28 / 60)
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    scans: Annotated[int, Field(ge=1)] = 1
+    gap_s: NonNegative = 0
+    # Random and repeated pointings
+    pointings: Annotated[int, Field(ge=1)] = 3000
+    radius_deg: Annotated[float, Field(ge=0, le=180)] = 15
+    repeats: Annotated[int, Field(ge=1)] = 3
+    # Sweeps
+    duration_h: Positive = 1
+    azimuth_speed_deg_s: Positive = 0.4
+    azimuth_range_deg: Positive = 20
+    sweeps_per_elevation: Annotated[int, Field(ge=1)] = 1
+    pitch_speed_deg_s: NonNegative = 0.1
+    pitch_limit_deg: NonNegative = 10
+    # The half-wave plate
+    plate: Literal["random", "stepped", "spinning"] = "random"
+    plate_step_deg: Positive = 15
+    plate_frequency_hz: Positive = 1
+
+
+class NoiseSettings(Section):
+    simulate: bool = True
+    estimate: bool = False
+    seed: Annotated[int, Field(ge=0)] | None = None
+    detector_nep: NonNegative | tuple[NonNegative, ...] | None = None
+    photon: bool = True
+    years: Positive | None = None
+    years_220: Positive | None = None
+    knee_hz: NonNegative = 0
+    slope: Annotated[float, Field(gt=0, le=4)] = 1
+    common_knee_hz: NonNegative = 0
+    common_slope: Annotated[float, Field(gt=0, le=4)] = 2
+    atmosphere_150_k: Positive = 270
+    atmosphere_220_k: Positive = 270
+    emissivity_150: Annotated[float, Field(ge=0, le=1)] = 0.081
+    emissivity_220: Annotated[float, Field(ge=0, le=1)] = 0.138
+
+
+class SolverSettings(Section):
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    max_passes: Annotated[int, Field(ge=1)] = 1000
+
+
+class Settings(Section):
+    """All settings. Each section may be given as a dict: `Settings(sky={"nside": 256})`."""
+
+    instrument: InstrumentSettings = InstrumentSettings()
+    calibration: CalibrationSettings = CalibrationSettings()
+    sky: SkySettings = SkySettings()
+    scan: ScanSettings = ScanSettings()
+    noise: NoiseSettings = NoiseSettings()
+    solver: SolverSettings = SolverSettings()
+
+    @model_validator(mode="after")
+    def _polarisation_needs_the_polariser(self) -> Self:
+        if self.sky.stokes != "I" and not self.instrument.polariser:
+            raise ValueError("without the polariser only an 'I' sky can be observed")
+        return self
+
+    def replace(self, **sections: Mapping[str, Any]) -> "Settings":
+        """A copy with some values changed: `settings.replace(sky={"nside": 64})`."""
+        current = self.model_dump(exclude_unset=True)
+        changed = {name: current.get(name, {}) | dict(new) for name, new in sections.items()}
+        return validate(current | changed)
+
+
+def validate(sections: Mapping[str, Any], names: Mapping[str, str] | None = None) -> Settings:
+    """Settings from nested dicts, or an `InputError` of one line, which calls keys by `names`."""
+    try:
+        return Settings.model_validate(sections)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    key = ".".join(map(str, error["loc"][:2]))
+    if error["type"] == "extra_forbidden":
+        known = [
+            name if len(error["loc"]) == 1 and not hint else f"{name}.{hint}"
+            for name, section in Settings().model_dump().items()
+            for hint in ("", *section)
+        ]
+        raise unknown_key(key, known)
+    problem = error["msg"].removeprefix("Value error, ")
+    if len(error["loc"]) > 1:
+        problem = f"{(names or {}).get(key, key)}: {problem}"
+    raise InputError(problem)
+
+
+def unknown_key(key: str, known: list[str]) -> InputError:
+    close = difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+    hint = f"; did you mean {close[0]!r}?" if close else ""
+    return InputError(f"unknown setting {key!r}{hint}")
