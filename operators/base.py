@@ -124,7 +124,9 @@ class Operator(nn.Module):
         return self.label, type(self).__name__, self.kind, self.output_space.unit, self.extra_repr()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.extra_repr()}): {self.input_space} → {self.output_space}"
+        return (
+            f"{type(self).__name__}({self.extra_repr()}): {self.input_space} → {self.output_space}"
+        )
 
 
 def _summary(values: Tensor) -> str:

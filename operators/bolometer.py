@@ -64,10 +64,14 @@ def steps(values: Tensor, edges: NDArray) -> Tensor:
 
 class _Lag(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, decay: Tensor, edges: NDArray, transposed: bool) -> Tensor:
+    def forward(
+        ctx: Any, values: Tensor, decay: Tensor, edges: NDArray, transposed: bool
+    ) -> Tensor:
         source = values.detach().reshape(-1, values.shape[-1]).contiguous().numpy()
         out, a = np.empty_like(source), decay.detach().numpy()
-        in_threads(lambda rows: lag(rows, source, a, edges, transposed, out), np.arange(len(source)))
+        in_threads(
+            lambda rows: lag(rows, source, a, edges, transposed, out), np.arange(len(source))
+        )
         result = torch.from_numpy(out.reshape(values.shape))
         ctx.edges, ctx.transposed = edges, transposed
         ctx.save_for_backward(decay, result if ctx.needs_input_grad[1] else None)

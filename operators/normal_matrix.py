@@ -1,75 +1,110 @@
-"""Assembled parts of HᵀH for a readout, which the inverse of P is built from."""
+"""Assembled parts of HᵀH for one focal plane of a readout, which the inverse of P is built from.
+
+Each is over the plane's m pairs of map and Stokes parameter. The readout's gains must be near one.
+"""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from operators.kernels.normal_blocks import Terms, accumulate
+from operators.kernels.normal_blocks import Terms, add_coarse_matrix, add_pixel_blocks
 from operators.kernels.simd import LANES
 from operators.kernels.sweep import Rows
 from operators.kernels.threads import in_threads
 from operators.readout import Readout, between_flushes, tile_scratch
 
+PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.float32)], align=True)
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
-def assemble(
-    readout: Readout,
-    plane: int,
-    mask: NDArray | None,
-    nodes: NDArray | None = None,
-    stride: int = 1,
-) -> tuple[slice, Tensor]:
-    """Σ mask · h hᵀ over one focal plane's rows h of the readout, in units of its largest gain.
 
-    Returns the maps that the plane sees, and a matrix over their (map, Stokes) pairs, m in all:
-    (pixel, m, m), the block of each pixel; or, if `nodes` gives a node for each of the sky's
-    pixels, (node, m, node, m), from one detector in `stride`.
-    """
-    unit = readout.replace(peak_weights=readout.peak_weights * readout.gains[..., None] / gain_unit(readout))
-    _, maps, rows = list(unit.by_plane(np.float32))[plane]
-    coupled = nodes is not None
-    nodes = np.arange(readout.sky.axes["pixel"]) if nodes is None else nodes
-    in_sky, in_table = readout.pixel_pairs()
-    node_of = np.full(len(readout.table.pixels), -1, np.int32)
-    node_of[in_table] = nodes[in_sky]
-    count, fed = int(nodes.max()) + 1, maps.stop - maps.start
-    shape = count, count if coupled else 1, fed, fed, 3, LANES
-    weights = np.empty((0, 0), np.float32) if mask is None else mask[plane]
+def pixel_blocks(readout: Readout, plane: int, mask: NDArray | None) -> Tensor:
+    """Σ mask · h hᵀ within each of the sky's pixels, as (pixel, m, m) in float64."""
+    rows, weights = _rows(readout, plane, mask)
+    table, maps, stokes = readout.table, rows.maps[-1] + 1, len(readout.sky.stokes)
 
     def work(samples: NDArray) -> Tensor:
-        scratch = tile_scratch(rows)[0], _terms(rows, count)
-
-        def partial(run: NDArray) -> Tensor:
-            out = torch.zeros(shape)
-            accumulate(run, rows, weights, node_of, stride, coupled, out.numpy(), *scratch)
-            return out
-
-        if coupled:
-            return partial(samples)
-        total = torch.zeros(shape, dtype=torch.float64)
-        for run in between_flushes(samples, rows, count):
-            total += partial(run)
+        scratch = tile_scratch(rows)[0], _terms(rows, len(table.pixels) * maps, taps=1)
+        partial = torch.empty(len(table.pixels), maps, maps, 3, LANES)
+        total = torch.zeros(len(table.pixels), maps, maps, stokes, stokes, dtype=torch.float64)
+        for run in between_flushes(samples, rows, len(table.pixels)):
+            add_pixel_blocks(run, rows, weights, partial.zero_().numpy(), *scratch)
+            total += partial[..., :stokes, :stokes]
         return total
 
-    order = readout.table.samples_by_place if mask is None else readout.table.samples
-    first, *others = in_threads(work, order)
-    for other in others:
-        first += other
-    stokes = len(readout.sky.stokes)
-    half = first[..., :stokes, :stokes].permute(0, 2, 4, 1, 3, 5)
-    if coupled:
-        square = half.reshape(count * fed * stokes, -1)
-        return maps, (square + square.T).reshape(count, fed * stokes, count, -1)
-    blocks = half.reshape(count, fed * stokes, -1)
-    return maps, blocks + blocks.mT
+    order = table.samples_by_place if mask is None else table.samples
+    half = _total(in_threads(work, order)).transpose(2, 3).reshape(-1, maps * stokes, maps * stokes)
+    in_sky, in_table = readout.pixel_pairs()
+    blocks = half.new_zeros(readout.sky.axes["pixel"], *half.shape[1:])
+    blocks[in_sky] = (half + half.mT)[in_table]
+    return blocks
 
 
-def gain_unit(readout: Readout) -> float:
-    """The largest response of any entry, which keeps the sums within the range of float32."""
-    return float(np.abs(readout.peak_weights * readout.gains[..., None]).max()) or 1.0
+def coarse_matrix(
+    readout: Readout, plane: int, mask: NDArray | None, nodes: NDArray, shares: NDArray, most: int
+) -> Tensor:
+    """ZᵀHᵀ mask H Z as (node × m, node × m) in float32, estimated from at `most` rows.
+
+    Z gives pixel p the value Σ_k shares[p, k] · x[nodes[p, k]].
+    """
+    rows, weights = _rows(readout, plane, mask)
+    table, stokes, taps = readout.table, len(readout.sky.stokes), nodes.shape[1]
+    slots = (nodes.max() + 1) * (rows.maps[-1] + 1)
+    in_sky, in_table = readout.pixel_pairs()
+    spread = (
+        np.zeros((len(table.pixels), taps), np.uint32),
+        np.zeros((len(table.pixels), taps), np.float32),
+    )
+    spread[0][in_table], spread[1][in_table] = nodes[in_sky], shares[in_sky]
+
+    def work(picks: NDArray) -> Tensor:
+        out = np.zeros((slots, slots, 3, LANES), np.float32)
+        scratch = tile_scratch(rows)[0][0], _terms(rows, slots, taps)
+        add_coarse_matrix(picks, rows, *spread, out, *scratch)
+        return torch.from_numpy(out)
+
+    picks = _pick_rows(rows, weights, most)
+    # Rows whose two brightest peaks fall on the same nodes add to the same blocks: keep them together.
+    entries = picks["detector"] * len(rows.peaks)
+    first, second = (
+        spread[0][rows.index[0, picks["sample"], entries + peak], 0].astype(np.int64)
+        for peak in (0, min(table.taps, len(rows.peaks) - 1))
+    )
+    half = _total(in_threads(work, picks[np.argsort(first * slots + second)]))[
+        ..., :stokes, :stokes
+    ]
+    half = half.transpose(1, 2).reshape(slots * stokes, -1)
+    return half + half.T
 
 
-def _terms(rows: Rows, nodes: int) -> Terms:
-    most = len(rows.maps) * len(rows.peaks)
-    node, map_, earlier = np.zeros((3, most), np.int64)
-    return Terms(node, map_, np.zeros(LANES * most, np.float32), earlier, np.zeros(nodes, np.int32))
+def _pick_rows(rows: Rows, mask: NDArray, most: int) -> NDArray:
+    """Evenly spread rows, with weights that make up for the rest."""
+    samples, detectors = len(rows.pole), rows.index.shape[2] // len(rows.peaks)
+    count = min(most, samples * detectors)
+    picks, number = np.empty(count, PICK), np.arange(count)
+    picks["sample"], picks["weight"] = number * samples // count, samples * detectors / count
+    picks["detector"] = (
+        number % detectors if count < most else number * GOLDEN_RATIO % 1 * detectors
+    )
+    if mask.size:
+        picks["weight"] *= mask[picks["detector"], picks["sample"]]
+    return picks
+
+
+def _rows(readout: Readout, plane: int, mask: NDArray | None) -> tuple[Rows, NDArray]:
+    weighted = readout.replace(peak_weights=readout.peak_weights * readout.gains[..., None])
+    _, _, rows = list(weighted.by_plane(np.float32))[plane]
+    return rows, np.empty((0, 0), np.float32) if mask is None else mask[plane]
+
+
+def _terms(rows: Rows, slots: int, taps: int) -> Terms:
+    most = len(rows.maps) * len(rows.peaks) * taps
+    return Terms(
+        np.zeros(most, np.uint32), np.zeros(LANES * most, np.float32), np.zeros(slots, np.uint32)
+    )
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    for part in parts[1:]:
+        parts[0] += part
+    return parts[0]

@@ -193,7 +193,11 @@ class FusedProjection(Operator):
     def _project(self, sky: Tensor) -> Tensor:
         readout, shape = self.readout, _sky_shape(self.input_space)
         return _each(
-            sky, self.input_space, self.output_space, shape, lambda one: readout.run(one, None, None)
+            sky,
+            self.input_space,
+            self.output_space,
+            shape,
+            lambda one: readout.run(one, None, None),
         )
 
     def _back_project(self, timelines: Tensor) -> Tensor:
@@ -221,7 +225,9 @@ class FusedNormal(Operator):
 
     def _apply_once(self, sky: Tensor) -> Tensor:
         space, shape = self.input_space, _sky_shape(self.input_space)
-        return _each(sky, space, space, shape, lambda one: self.forth.run(one, self.mask, self.back))
+        return _each(
+            sky, space, space, shape, lambda one: self.forth.run(one, self.mask, self.back)
+        )
 
 
 def _sky_shape(space: Space) -> tuple[int, ...]:

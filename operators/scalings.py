@@ -41,7 +41,9 @@ class Scaling(Operator):
     def varies_with(self) -> set[str]:
         """The axes along which the factor has more than one value."""
         names = reversed(self.input_space.axes)
-        return {name for name, size in zip(names, reversed(self.factor.shape), strict=False) if size > 1}
+        return {
+            name for name, size in zip(names, reversed(self.factor.shape), strict=False) if size > 1
+        }
 
 
 class UnitConversion(Scaling):

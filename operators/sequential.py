@@ -92,7 +92,9 @@ class Sequential(Operator):
         rows += [(str(position), *member.columns()) for position, member in enumerate(self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n  ".join([f"{type(self).__name__}: {self.input_space} → {self.output_space}", *lines])
+        return "\n  ".join(
+            [f"{type(self).__name__}: {self.input_space} → {self.output_space}", *lines]
+        )
 
 
 def _check_spaces(members: list[Operator]) -> None:
@@ -102,4 +104,6 @@ def _check_spaces(members: list[Operator]) -> None:
         if first.output_space != second.input_space:
             gives, takes = str(first.output_space), str(second.input_space)
             pixels = ", on other pixels" if gives == takes else ""
-            raise SpaceError(f"{first.label} gives {gives}, but {second.label} takes {takes}{pixels}")
+            raise SpaceError(
+                f"{first.label} gives {gives}, but {second.label} takes {takes}{pixels}"
+            )

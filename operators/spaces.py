@@ -61,7 +61,9 @@ class Space:
         )
 
     def __str__(self) -> str:
-        axes = [self.stokes if name == "stokes" else f"{n} {name}s" for name, n in self.axes.items()]
+        axes = [
+            self.stokes if name == "stokes" else f"{n} {name}s" for name, n in self.axes.items()
+        ]
         return f"({', '.join(map(str, axes))}) in {self.unit}"
 
 

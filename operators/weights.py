@@ -36,12 +36,9 @@ class WhiteWeights(Operator):
         """× 1/σ. It is applied twice because 1/σ² can overflow float32."""
         return Scaling(self.input_space, 1 / self.sigma.double())
 
-    def white_stages(self) -> list[Operator]:
+    def stages(self) -> list[Operator]:
         masks = [] if self.mask is None else [Scaling(self.input_space, self.mask)]
         return [self.root(), self.root(), *masks]
-
-    def stages(self) -> list[Operator]:
-        return self.white_stages()
 
     def forward(self, values: Tensor) -> Tensor:
         for stage in self.stages():
@@ -56,8 +53,3 @@ class WhiteWeights(Operator):
         alive = self.sigma.isfinite().expand(*self.input_space.shape[:-1], 1)[..., 0]
         counts = self.input_space.samples if self.mask is None else self.mask.count_nonzero(-1)
         return int((alive * counts).sum())
-
-    def draw(self, generator: torch.Generator) -> Tensor:
-        """Timelines with covariance W, as W n has for noise n. In float32."""
-        draw = self.root()(torch.randn(self.input_space.shape, generator=generator))
-        return draw if self.mask is None else draw * self.mask

@@ -4,11 +4,10 @@ from functools import cached_property
 
 import numpy as np
 import psutil
-import torch
 from numpy.typing import NDArray
 
 from operators import scalings
-from operators.base import Operator
+from operators.base import Operator, constant
 from operators.bolometer import Bolometer
 from operators.peak_table import PeakTable
 from operators.polarisation import HalfWavePlate, Polariser
@@ -19,6 +18,7 @@ from operators.smoothing import PeakGaussian
 from operators.spaces import SkySpace, TimelineSpace
 from qubicml.errors import InputError
 from qubicml.files.calibration import load_hardware
+from qubicml.instrument.bands import MapBand
 from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.model import Instrument
 from qubicml.pointing import Pointing
@@ -46,11 +46,15 @@ class Acquisition:
         chosen = settings.instrument
         banded = chosen.type != "single"
         self.sky_space = SkySpace(
-            nside=settings.sky.nside, stokes=settings.sky.stokes, bands=chosen.maps if banded else None
+            nside=settings.sky.nside,
+            stokes=settings.sky.stokes,
+            bands=chosen.maps if banded else None,
         )
         self.sub_band_space = self.sky_space.replace(bands=chosen.sub_bands if banded else None)
         self.timeline_space = TimelineSpace(
-            detectors=len(self.instrument), samples=len(pointing), bands=chosen.planes if banded else None
+            detectors=len(self.instrument),
+            samples=len(pointing),
+            bands=chosen.planes if banded else None,
         )
         #: (focal plane, detector, sample), as files hold timelines.
         self.tod_shape = chosen.planes, len(self.instrument), len(pointing)
@@ -91,7 +95,9 @@ class Acquisition:
         chain: list[Operator] = []
 
         def add(operator_class: type[Operator], *arguments: object) -> None:
-            chain.append(operator_class(chain[-1].output_space if chain else self.sky_space, *arguments))  # type: ignore[arg-type]
+            chain.append(
+                operator_class(chain[-1].output_space if chain else self.sky_space, *arguments)
+            )  # type: ignore[arg-type]
 
         def each(quantity: object) -> NDArray:
             values = np.array([quantity(sub_band) for sub_band in instrument.sub_bands])  # type: ignore[operator]
@@ -101,13 +107,25 @@ class Acquisition:
             add(SubBands, len(instrument.sub_bands))
         add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
         add(scalings.Atmosphere, settings.sky.atmosphere_transmission)
-        add(scalings.Aperture, hardware.horns.count - hardware.horns.closed, each(instrument.horn_radius))
+        add(
+            scalings.Aperture,
+            hardware.horns.count - hardware.horns.closed,
+            each(instrument.horn_radius),
+        )
         add(scalings.Filter, each(lambda s: 1e9 * s.width))
         add(Projection, self.table, instrument.peaks.weight)
         add(HalfWavePlate, np.radians(pointing.angle_hwp))
         add(Polariser, hardware.detectors.grid, settings.instrument.polariser)
-        add(scalings.DetectorIntegration, instrument.detector_solid_angles, each(instrument.secondary_beam))
-        add(scalings.Transmission, each(instrument.optics_transmission), hardware.detectors.efficiency)
+        add(
+            scalings.DetectorIntegration,
+            instrument.detector_solid_angles,
+            each(instrument.secondary_beam),
+        )
+        add(
+            scalings.Transmission,
+            each(instrument.optics_transmission),
+            hardware.detectors.efficiency,
+        )
         if banded:
             add(BandSum, settings.instrument.planes)
         tau = instrument.for_each_detector(settings.instrument.tau_s, "tau")
@@ -116,12 +134,53 @@ class Acquisition:
 
     def peak_gaussian(self) -> PeakGaussian:
         """The smoothing of each sub-band's sky by its own peak."""
-        return PeakGaussian(self.sub_band_space, self.instrument.peak_fwhm(self.instrument.frequencies))
+        return PeakGaussian(
+            self.sub_band_space, self.instrument.peak_fwhm(self.instrument.frequencies)
+        )
 
     @cached_property
-    def coverage(self) -> NDArray:
-        """Hᵀ1 in I, as (map, pixel), scaled to add up to detectors × duration. In seconds."""
-        ones = torch.ones(self.timeline_space.shape) * 1e20  # keeps float32 far from underflow
-        hits = self.operator().T(ones)[..., 0, :].double().numpy().reshape(-1, self.sky_space.shape[-1])
-        seconds = len(self.instrument) * len(self.pointing) * self.pointing.period
-        return hits * seconds / hits.sum(-1, keepdims=True)
+    def sub_band_shares(self) -> NDArray:
+        """(map, sub-band): each sub-band's share in its map's response to a uniform sky in µK_CMB."""
+        instrument, maps = self.instrument, self.settings.instrument.maps
+        slopes = scalings.planck_slope(
+            constant(1e9 * instrument.frequencies), self.settings.sky.temperature_k
+        )
+        response = slopes.numpy() * [
+            sub_band.width
+            * instrument.horn_radius(sub_band) ** 2
+            * instrument.optics_transmission(sub_band)
+            * (
+                instrument.detector_solid_angles
+                * instrument.secondary_beam(sub_band)
+                @ weights.sum(-1)
+            )
+            for sub_band, weights in zip(instrument.sub_bands, instrument.peaks.weight, strict=True)
+        ]
+        shares = np.eye(maps).repeat(len(response) // maps, axis=1) * response
+        return shares / shares.sum(1, keepdims=True)
+
+    def map_bands(self) -> list[MapBand]:
+        """The frequency, resolution and unit conversions of each map."""
+        instrument = self.instrument
+        fwhm = instrument.peak_fwhm(instrument.frequencies)
+        return [MapBand.of(instrument.sub_bands, fwhm, shares) for shares in self.sub_band_shares]
+
+    def difference_from(self, other: "Acquisition") -> str | None:
+        """None if the two have one forward operator, or else what differs."""
+        ours, theirs = self.pointing, other.pointing
+        arrays = "galactic_to_instrument", "angle_hwp", "time"
+        if len(ours) != len(theirs) or not all(
+            np.allclose(getattr(ours, name), getattr(theirs, name), rtol=0, atol=1e-9)
+            for name in arrays
+        ):
+            return "scan"
+        for section in ("instrument", "sky"):
+            for name, value in getattr(self.settings, section):
+                if value != getattr(getattr(other.settings, section), name):
+                    return f"{section}.{name}"
+        same_peaks = np.array_equal(self.instrument.peaks.weight, other.instrument.peaks.weight)
+        return (
+            None
+            if same_peaks and self.instrument.hardware == other.instrument.hardware
+            else "calibration"
+        )

@@ -65,13 +65,17 @@ def _full(moments: Time, latitude: float, longitude: float) -> tuple[NDArray, ND
 
     site = EarthLocation.from_geodetic(longitude, latitude, ALTITUDE_M)
     earth = ErfaAstromInterpolator(300 * units.s).apco(AltAz(obstime=moments, location=site))
-    to_meridian = erfa.rx(-earth["ypl"], erfa.ry(-earth["xpl"], erfa.rz(earth["eral"], earth["bpn"])))
+    to_meridian = erfa.rx(
+        -earth["ypl"], erfa.ry(-earth["xpl"], erfa.rz(earth["eral"], earth["bpn"]))
+    )
     south_east_up = erfa.ry(np.pi / 2 - np.radians(latitude), to_meridian)
     to_equator = galactic_to_equator()
     return np.diag([-1, 1, 1]) @ south_east_up @ to_equator, earth["v"] @ to_equator
 
 
-def turn_to(longitude: NDArray | float, latitude: NDArray | float, roll: NDArray | float) -> NDArray:
+def turn_to(
+    longitude: NDArray | float, latitude: NDArray | float, roll: NDArray | float
+) -> NDArray:
     """Rot(Z Y′ Z″; longitude, 90° − latitude, roll)ᵀ, whose z is that direction. In degrees."""
     first, second, third = np.radians(longitude), np.radians(90 - latitude), np.radians(roll)
     return erfa.rz(third, erfa.ry(second, erfa.rz(first, np.eye(3))))

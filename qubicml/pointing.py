@@ -45,18 +45,24 @@ class Pointing:
         """`scan` gives the date, site and astrometry. The period is that of `time`."""
         from qubicml.astrometry import galactic_to_horizon, turn_to
 
-        given = dict(zip((*ANGLES, "time"), (azimuth, elevation, pitch, angle_hwp, time), strict=True))
+        given = dict(
+            zip((*ANGLES, "time"), (azimuth, elevation, pitch, angle_hwp, time), strict=True)
+        )
         count = np.size(time)
         if not count:
             raise InputError("the pointing has no samples")
         for name, values in given.items():
             if np.shape(values) not in ((), (count,)):
-                raise InputError(f"{name} has shape {np.shape(values)}, but there are {count} times")
+                raise InputError(
+                    f"{name} has shape {np.shape(values)}, but there are {count} times"
+                )
             if bad := np.count_nonzero(~np.isfinite(values)):
                 raise InputError(f"{name} has {bad} values that are not finite")
         arrays = {name: np.zeros(count) + values for name, values in given.items()}
         site = scan.latitude_deg, scan.longitude_deg
-        to_horizon, velocity = galactic_to_horizon(scan.astrometry, scan.start, arrays["time"], *site)
+        to_horizon, velocity = galactic_to_horizon(
+            scan.astrometry, scan.start, arrays["time"], *site
+        )
         mount = turn_to(arrays["azimuth"], arrays["elevation"], arrays["pitch"])
         return cls(
             **arrays,

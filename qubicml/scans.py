@@ -57,7 +57,8 @@ def _sweeps(scan: ScanSettings, start: float, elapsed: NDArray, random: Random) 
     sweep = (elapsed / (2 * scan.azimuth_range_deg / scan.azimuth_speed_deg_s)).astype(int)
     _, step = np.unique(sweep // scan.sweeps_per_elevation, return_inverse=True)
     return {
-        "azimuth": target["azimuth"] + _zigzag(elapsed * scan.azimuth_speed_deg_s, scan.azimuth_range_deg),
+        "azimuth": target["azimuth"]
+        + _zigzag(elapsed * scan.azimuth_speed_deg_s, scan.azimuth_range_deg),
         "elevation": (np.bincount(step, target["elevation"]) / np.bincount(step))[step],
         "pitch": _zigzag(elapsed * scan.pitch_speed_deg_s, 2 * scan.pitch_limit_deg),
         "angle_hwp": _plate(scan, start + elapsed, sweep, random),

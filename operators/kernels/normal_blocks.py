@@ -1,4 +1,8 @@
-"""Parts of the normal matrix HᵀWH: its block on each pixel, or all of it on a coarse grid."""
+"""Parts of the normal matrix HᵀH: its block on each pixel, or all of it on a coarse grid.
+
+Both kernels add half of Σ weight · h hᵀ over rows h of H, so the matrix is `out` plus its transpose.
+A 3×3 block is stored as three quads.
+"""
 
 from typing import NamedTuple
 
@@ -11,89 +15,109 @@ from operators.kernels.threads import kernel
 
 
 class Terms(NamedTuple):
-    """Scratch space for one detector's row of H, with one term for each (node, map) that it reads."""
+    """Scratch space for one row of H, with one term for each slot (node × maps + map) it reads."""
 
-    nodes: NDArray
-    maps: NDArray
+    slots: NDArray
     responses: NDArray  # one quad for each term
-    earlier: NDArray  # the previous term on the same node, or −1
-    latest: NDArray  # (node,): its newest term, if that term still names it
+    term_of: NDArray  # (slot,): its term, if that term still names it
 
 
 @kernel
-def _add_outer(out: NDArray, block: int, responses: NDArray, i: int, j: int, weight: float) -> None:
-    """Add weight · v_i v_jᵀ to the three quads of `block`."""
-    right = load(responses, j)
-    for row in range(3):
-        left, cell = splat(responses[np.uint64(LANES * i + row)] * weight), 3 * block + row
-        store(out, cell, multiply_add(left, right, load(out, cell)))
-
-
-@kernel
-def _collect_terms(
-    rows: Rows, t: int, detector: int, offset: int, responses: NDArray, node_of: NDArray, terms: Terms
-) -> int:
-    """Merge a detector's entries, which start at `offset` in `responses`. Returns how many remain."""
-    peaks, count = len(rows.peaks), 0
-    one = splat(responses.dtype.type(1))
-    for band in range(len(rows.maps)):
-        map_, pixels = rows.maps[band], rows.index[band, t, detector * peaks :]
-        for peak in range(peaks):
-            node = node_of[pixels[peak]]
-            if node < 0:
-                continue
-            response, newest = load(responses[band], offset + peak), terms.latest[np.uint32(node)]
-            if newest >= count or terms.nodes[np.uint32(newest)] != node:
-                newest = -1
-            # Sub-bands come in the order of their maps, so only the newest term can share this one's.
-            if newest >= 0 and terms.maps[newest] == map_:
-                merged = multiply_add(response, one, load(terms.responses, newest))
-                store(terms.responses, newest, merged)
-                continue
-            new = np.uint32(count)
-            terms.nodes[new], terms.maps[new], terms.earlier[new] = node, map_, newest
-            terms.latest[np.uint32(node)] = count
-            store(terms.responses, count, response)
-            count += 1
+def _add_term(terms: Terms, count: int, slot: int, response: NDArray, share: float) -> int:
+    """Add share · response to the slot's term, making one if need be. Returns the new count."""
+    term, previous = terms.term_of[np.uint64(slot)], splat(terms.responses.dtype.type(0))
+    if term < count and terms.slots[term] == slot:
+        previous = load(terms.responses, term)
+    else:
+        term = np.uint32(count)
+        terms.term_of[np.uint64(slot)], terms.slots[term] = term, slot
+        count += 1
+    store(terms.responses, term, multiply_add(response, splat(share), previous))
     return count
 
 
 @kernel
-def accumulate(
-    samples: NDArray,
+def _left_factor(quads: NDArray, position: int, weight: float) -> tuple:
+    """The I, Q and U of one quad, times `weight`, each spread over all lanes."""
+    first = np.uint64(LANES * position)
+    i, q, u = quads[first], quads[first + np.uint64(1)], quads[first + np.uint64(2)]
+    return splat(i * weight), splat(q * weight), splat(u * weight)
+
+
+@kernel
+def _add_outer(out: NDArray, block: int, left: tuple, right: NDArray) -> None:
+    for row in range(3):
+        store(out, 3 * block + row, multiply_add(left[row], right, load(out, 3 * block + row)))
+
+
+@kernel
+def add_pixel_blocks(
+    samples: NDArray, rows: Rows, mask: NDArray, out: NDArray, responses: NDArray, terms: Terms
+) -> None:
+    """`out` is (pixel, map, map, 3, 4), and `responses` is scratch space for a tile of detectors."""
+    peaks, bands, maps = len(rows.peaks), len(rows.maps), out.shape[1]
+    detectors, tile = rows.index.shape[2] // peaks, responses.shape[1] // (LANES * peaks)
+    one, half = out.dtype.type(1), out.dtype.type(0.5)
+    # In one sub-band, the nearest pixels of a detector's peaks are degrees apart: nothing to merge.
+    apart = bands == 1 and not rows.shares.size
+    for t in samples:
+        for first in range(0, detectors, tile):
+            last = min(first + tile, detectors)
+            for band in range(bands):
+                fill_responses(rows, band, t, first * peaks, last * peaks, responses[band])
+            for detector in range(first, last):
+                weight = mask[detector, t] if mask.size else one
+                count, offset = 0, (detector - first) * peaks
+                for band in range(bands):
+                    own, pixels = responses[band], rows.index[band, t, detector * peaks :]
+                    for peak in range(peaks):
+                        response = load(own, offset + peak)
+                        if apart:
+                            left = _left_factor(own, offset + peak, half * weight)
+                            _add_outer(out, pixels[peak], left, response)
+                        else:
+                            slot = pixels[peak] * maps + rows.maps[band]
+                            count = _add_term(terms, count, slot, response, one)
+                for i in range(count):
+                    slot, response = terms.slots[np.uint64(i)], load(terms.responses, i)
+                    map_ = np.uint32(slot) % np.uint32(maps)
+                    left = _left_factor(terms.responses, i, half * weight)
+                    _add_outer(out, slot * maps + map_, left, response)
+                    for other in range(slot - map_, slot):
+                        j = terms.term_of[np.uint64(other)]
+                        if j < count and terms.slots[j] == other:
+                            left = _left_factor(terms.responses, j, weight)
+                            _add_outer(out, other * maps + map_, left, response)
+
+
+@kernel
+def add_coarse_matrix(
+    picks: NDArray,
     rows: Rows,
-    mask: NDArray,
-    node_of: NDArray,
-    stride: int,
-    couple_nodes: bool,
+    nodes: NDArray,
+    shares: NDArray,
     out: NDArray,
     responses: NDArray,
     terms: Terms,
 ) -> None:
-    """Add half of Σ mask · h hᵀ over rows h of H, so that the matrix is `out` plus its transpose.
+    """`out` is (slot, slot, 3, 4), for a sky whose pixel p is Σ_k shares[p, k] · node nodes[p, k].
 
-    Pixel p counts as node node_of[p], or not at all if that is negative. `out` is
-    (node, node, map, map, 3, 4) if `couple_nodes`, or else the diagonal, (node, 1, map, map, 3, 4).
-    Each sample takes one detector in `stride`, starting from a different one.
+    `picks` are the rows of H to add, as records of sample, detector and weight.
     """
-    peaks, (_, partners, maps) = len(rows.peaks), out.shape[:3]
-    detectors = rows.index.shape[2] // peaks
-    tile = responses.shape[1] // (LANES * peaks) if stride == 1 else 1
-    for t in samples:
-        for first in range(t * 7919 % stride, detectors, tile * stride):
-            last = min(first + tile, detectors)
-            for band in range(len(rows.maps)):
-                fill_responses(rows, band, t, first * peaks, last * peaks, responses[band])
-            for detector in range(first, last):
-                weight = mask[detector, t] if mask.size else out.dtype.type(1)
-                half, offset = weight * out.dtype.type(0.5), (detector - first) * peaks
-                for i in range(_collect_terms(rows, t, detector, offset, responses, node_of, terms)):
-                    node, map_ = terms.nodes[i], terms.maps[i]
-                    own = ((node * partners + couple_nodes * node) * maps + map_) * maps + map_
-                    _add_outer(out, own, terms.responses, i, i, half)
-                    j = i - 1 if couple_nodes else terms.earlier[i]
-                    while j >= 0:
-                        pair = node * partners + couple_nodes * terms.nodes[j]
-                        block = (pair * maps + map_) * maps + terms.maps[j]
-                        _add_outer(out, block, terms.responses, i, j, weight)
-                        j = j - 1 if couple_nodes else terms.earlier[j]
+    peaks, maps = len(rows.peaks), rows.maps[-1] + 1
+    for pick in picks:
+        count, t, start = 0, pick.sample, pick.detector * peaks
+        for band in range(len(rows.maps)):
+            fill_responses(rows, band, t, start, start + peaks, responses)
+            for peak in range(peaks):
+                pixel, response = rows.index[band, t, start + peak], load(responses, peak)
+                for k in range(nodes.shape[1]):
+                    slot = nodes[pixel, k] * maps + rows.maps[band]
+                    count = _add_term(terms, count, slot, response, shares[pixel, k])
+        for i in range(count):
+            slot = terms.slots[np.uint64(i)]
+            line, left = out[slot], _left_factor(terms.responses, i, pick.weight)
+            for j in range(i):
+                _add_outer(line, terms.slots[np.uint64(j)], left, load(terms.responses, j))
+            left = _left_factor(terms.responses, i, pick.weight * out.dtype.type(0.5))
+            _add_outer(line, slot, left, load(terms.responses, i))

@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 LANES = 4
@@ -31,7 +32,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     array_type, position_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, arguments[0])
     position = context.cast(builder, arguments[1], position_type, types.intp)
-    vector = context.get_value_type(Quad(array_type.dtype))
+    vector = ir.VectorType(context.get_value_type(array_type.dtype), LANES)
     return builder.gep(builder.bitcast(array.data, vector.as_pointer()), [position])
 
 
@@ -65,7 +66,9 @@ def splat(_: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         empty = ir.Constant(context.get_value_type(signature.return_type), None)
-        return _shuffle(builder, builder.insert_element(empty, arguments[0], _INT32(0)), [0] * LANES)
+        return _shuffle(
+            builder, builder.insert_element(empty, arguments[0], _INT32(0)), [0] * LANES
+        )
 
     return Quad(value)(value), emit
 
@@ -101,3 +104,18 @@ def use_widest_vectors(_: Any) -> Any:
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
     return types.void(), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Ask for the quad at `position` of `array` to be cached. Any position is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.bitcast(
+            _address(context, builder, signature, arguments), cgutils.voidptr_t
+        )
+        prototype = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        request = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        builder.call(request, [address, _INT32(0), _INT32(2), _INT32(1)])
+
+    return types.void(array, position), emit

@@ -16,6 +16,7 @@ from operators.kernels.simd import (
     load,
     multiply_add,
     splat,
+    prefetch,
     store,
     use_widest_vectors,
 )
@@ -81,36 +82,45 @@ def sweep(
     peaks, bands = len(rows.peaks), len(rows.maps)
     detectors = rows.index.shape[2] // peaks
     zero = splat(cells.dtype.type(0))
-    for t in samples:
+    for block in range(0, len(samples), 16):
         for first in range(0, detectors, len(values)):
             count = min(len(values), detectors - first)
             start, stop = first * peaks, (first + count) * peaks
-            for d in range(count):
-                values[d] = 0 if read_gains.size else 1
-            for band in range(bands):
-                response, sky = responses[band], cells[rows.maps[band]]
-                fill_responses(rows, band, t, start, stop, response)
-                if read_gains.size:
-                    pixels, gains = rows.index[band, t, start:stop], read_gains[band, first:]
+            for t in samples[block : block + 16]:
+                for band in range(bands):
+                    ahead = rows.index[band, t, stop:]
+                    for line in range(0, (stop - start) // 4, 4):
+                        prefetch(ahead, line)
+                for d in range(count):
+                    values[d] = 0 if read_gains.size else 1
+                for band in range(bands):
+                    response, sky = responses[band], cells[rows.maps[band]]
+                    fill_responses(rows, band, t, start, stop, response)
+                    if read_gains.size:
+                        pixels, gains = rows.index[band, t, start:stop], read_gains[band, first:]
+                        for d in range(count):
+                            total = zero
+                            for peak in range(peaks):
+                                e = np.uint64(d * peaks + peak)
+                                total = multiply_add(
+                                    load(response, e), load(sky, 2 * pixels[e]), total
+                                )
+                            values[d] += lane_sum(total) * gains[d]
+                if not write_gains.size:
                     for d in range(count):
-                        total = zero
+                        timelines[first + d, t] = values[d]
+                    continue
+                if timelines.size:
+                    for d in range(count):
+                        values[d] *= timelines[first + d, t]
+                for band in range(bands):
+                    response, sky = responses[band], cells[rows.maps[band]]
+                    pixels, gains = rows.index[band, t, start:stop], write_gains[band, first:]
+                    for d in range(count):
+                        value = splat(values[d] * gains[d])
                         for peak in range(peaks):
                             e = np.uint64(d * peaks + peak)
-                            total = multiply_add(load(response, e), load(sky, 2 * pixels[e]), total)
-                        values[d] += lane_sum(total) * gains[d]
-            if not write_gains.size:
-                for d in range(count):
-                    timelines[first + d, t] = values[d]
-                continue
-            if timelines.size:
-                for d in range(count):
-                    values[d] *= timelines[first + d, t]
-            for band in range(bands):
-                response, sky = responses[band], cells[rows.maps[band]]
-                pixels, gains = rows.index[band, t, start:stop], write_gains[band, first:]
-                for d in range(count):
-                    value = splat(values[d] * gains[d])
-                    for peak in range(peaks):
-                        e = np.uint64(d * peaks + peak)
-                        cell = 2 * pixels[e] + 1
-                        store(sky, cell, multiply_add(load(response, e), value, load(sky, cell)))
+                            cell = 2 * pixels[e] + 1
+                            store(
+                                sky, cell, multiply_add(load(response, e), value, load(sky, cell))
+                            )

@@ -34,7 +34,9 @@ def load_hardware(settings: Settings) -> Hardware:
         with reading(folder / files.hardware, "exported hardware"):
             return Hardware.model_validate_json((folder / files.hardware).read_bytes())
 
-    def load(part: str, read: Callable[[Path], Part], built_in: Part | None, band: int = 150) -> Part:
+    def load(
+        part: str, read: Callable[[Path], Part], built_in: Part | None, band: int = 150
+    ) -> Part:
         name = getattr(files, part)
         if built_in is not None and not (name or files.folder):
             return built_in
@@ -54,7 +56,9 @@ def load_hardware(settings: Settings) -> Hardware:
             for band in settings.instrument.bands_ghz
         },
         beam=load("beam", _read_beam, GaussianBeam() if files.beam_shape == "gaussian" else None),
-        peaks=load("peaks", _read_peaks, None, settings.instrument.bands_ghz[0]) if files.peaks else None,
+        peaks=load("peaks", _read_peaks, None, settings.instrument.bands_ghz[0])
+        if files.peaks
+        else None,
     )
 
 
@@ -111,7 +115,9 @@ def _read_beam(path: Path) -> Beam:
             solid_angles={int(keys["FREQ"]): keys["OMEGA"] for keys, _ in tables},
         )
     names = "angles", "frequencies", "values", "solid_angles", "solid_angle_frequencies"
-    return TabulatedBeam(**{name: data.tolist() for name, (_, data) in zip(names, tables, strict=True)})
+    return TabulatedBeam(
+        **{name: data.tolist() for name, (_, data) in zip(names, tables, strict=True)}
+    )
 
 
 def _read_peaks(path: Path) -> MeasuredPeaks:

@@ -65,7 +65,11 @@ RENAMED = {
     "tol": "solver.tolerance",
     "maxiter": "solver.max_passes",
 }
-STRATEGIES = {"random_pointing": "random", "repeat_pointing": "repeat", "sweeping_pointing": "sweep"}
+STRATEGIES = {
+    "random_pointing": "random",
+    "repeat_pointing": "repeat",
+    "sweeping_pointing": "sweep",
+}
 SWITCHES = (
     *STRATEGIES,
     *("MultiBand", "noiseless", "interp_projection", "use_synthbeam_fits_file", "random_hwp"),
@@ -158,7 +162,11 @@ def settings_from_dict(given: dict[str, Any]) -> Settings:
     sections: dict[str, dict[str, Any]] = {
         "calibration": {"peaks_nside": values.get("nside", 256), "peaks_hold_secondary_beam": True},
         "sky": {"projection": "bilinear" if values.get("interp_projection") else "nearest"},
-        "scan": {"kind": kind, "astrometry": "qubicsoft", "plate": "stepped" if stepped else "random"},
+        "scan": {
+            "kind": kind,
+            "astrometry": "qubicsoft",
+            "plate": "stepped" if stepped else "random",
+        },
         "noise": {"simulate": not values.get("noiseless"), "photon": False},
     }
     sections["noise"]["estimate"] = "detector_nep" not in values

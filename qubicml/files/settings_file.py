@@ -31,4 +31,6 @@ def read_settings(path: str | PathLike, calibration: str | PathLike | None = Non
         folder = Path(calibration).resolve() if calibration else here / str(files.folder)
         return settings.replace(calibration={"folder": folder})
     names = {part: getattr(files, part) for part in FILE_NAMES}
-    return settings.replace(calibration={part: str(here / name) for part, name in names.items() if name})
+    return settings.replace(
+        calibration={part: str(here / name) for part, name in names.items() if name}
+    )

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qubicml.settings import InstrumentSettings
+from qubicml.units import to_cmb
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,32 @@ class SubBand:
     @property
     def edges(self) -> tuple[float, float]:
         return self.frequency - self.width / 2, self.frequency + self.width / 2
+
+
+@dataclass(frozen=True)
+class MapBand:
+    """What one map holds: the mean of its sub-bands' skies, weighted by the instrument's response."""
+
+    frequency_ghz: float
+    low_ghz: float
+    high_ghz: float
+    fwhm_deg: float
+    #: From µK_CMB, for a source whose spectrum is flat in the other unit.
+    to_mjy_sr: float
+    to_uk_rj: float
+
+    @classmethod
+    def of(cls, sub_bands: list[SubBand], fwhm: NDArray, shares: NDArray) -> "MapBand":
+        frequencies = np.array([sub_band.frequency for sub_band in sub_bands])
+        edges = np.array([sub_band.edges for sub_band in sub_bands])[shares > 0]
+        return cls(
+            frequency_ghz=float(shares @ frequencies),
+            low_ghz=float(edges.min()),
+            high_ghz=float(edges.max()),
+            fwhm_deg=float(np.degrees(np.sqrt(shares @ fwhm**2))),
+            to_mjy_sr=float(1 / (shares * to_cmb("MJy/sr", frequencies)).sum()),
+            to_uk_rj=float(1 / (shares * to_cmb("uK_RJ", frequencies)).sum()),
+        )
 
 
 def cut_bands(settings: InstrumentSettings) -> list[SubBand]:

@@ -98,7 +98,9 @@ def built_in_horns(config: str) -> Horns:
 
 def built_in_optics(config: str, band: int) -> list[Component]:
     dichroic = [("dichro", 1, 0.95, 0.02, 2)] if config == "FI" else []
-    last_filters = ("7cmlpe", "6.2cmlpe", "5.6cmlpe") if band == 150 else ("9cmlpe", "11cmlpe", "bdf")
+    last_filters = (
+        ("7cmlpe", "6.2cmlpe", "5.6cmlpe") if band == 150 else ("9cmlpe", "11cmlpe", "bdf")
+    )
     rows = [
         *[(name, 290, 0.98, 0.01, 1) for name in ("winb1", "block1", "block2")],
         ("block3", 45, 0.95, 0.01, 1),

@@ -37,8 +37,12 @@ def photon_nep(instrument: Instrument, band: int) -> NDArray:
     beam = hardware.beam(instrument.detector_angles, centre.frequency)
     through_horns = hardware.horns.count * np.pi * instrument.detector_solid_angles * beam
 
-    def thermal(part: Component, eta: NDArray, etendue: NDArray | float, whole: bool = False) -> NDArray:
-        shot, bunching = WHOLE_SPECTRUM if whole else _integrals(part.temperature_k, frequency, width)
+    def thermal(
+        part: Component, eta: NDArray, etendue: NDArray | float, whole: bool = False
+    ) -> NDArray:
+        shot, bunching = (
+            WHOLE_SPECTRUM if whole else _integrals(part.temperature_k, frequency, width)
+        )
         scale = (k * part.temperature_k) ** 5 / (c**2 * h**3)
         return 2 * part.polarisations * etendue * scale * eta * (shot + eta * bunching)
 

@@ -1,11 +1,9 @@
-"""qubicsoft's pointing files and timelines."""
+"""qubicsoft's pointing files."""
 
 from os import PathLike
-from pathlib import Path
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
 from qubicml.errors import InputError, reading
 from qubicml.pointing import Pointing
@@ -26,20 +24,11 @@ def read_pointing(path: str | PathLike, settings: Settings | None = None) -> Poi
             raise InputError(f"the pointing has no {', '.join(missing)}")
         if stored.get("fix_az"):
             raise InputError("fix_az, a scan fixed to the ground, is not supported")
-        site = {f"{key}_deg": float(stored[key]) for key in ("latitude", "longitude") if key in stored}
+        site = {
+            f"{key}_deg": float(stored[key]) for key in ("latitude", "longitude") if key in stored
+        }
         # qubicsoft stores the date as JSON text, which may be a list of one.
         start = np.asarray(stored.get("date_obs", settings.scan.start), dtype=str).item()
         scan = settings.replace(scan=site | {"start": start.strip("[]\"'")}).scan
         angles = {name: np.asarray(stored[name], dtype=float) for name in names}
         return Pointing.from_angles(**angles, pitch=stored.get("pitch", 0.0), scan=scan)
-
-
-def read_timelines(path: str | PathLike) -> tuple[NDArray, NDArray | None]:
-    """Timelines in W and their flags, from `.npy` or from the HDF5 datasets `tod` and `flags`."""
-    with reading(path, "timelines in HDF5 or .npy"):
-        if Path(path).suffix.lower() == ".npy":
-            return np.load(path, allow_pickle=False), None
-        with h5py.File(path) as file:
-            if "tod" not in file:
-                raise InputError(f"there is no dataset 'tod' among {sorted(file)}")
-            return file["tod"][()], file["flags"][()] if "flags" in file else None

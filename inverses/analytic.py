@@ -1,0 +1,87 @@
+"""Inverses in closed form."""
+
+import torch
+from torch import Tensor
+
+from inverses.base import Inverse, inverts
+from operators.base import Operator
+from operators.polarisation import HalfWavePlate, Polariser
+from operators.regrouping import BandSum, Embedding, SubBands
+from operators.scalings import Scaling
+
+
+def _reciprocal(values: Tensor) -> Tensor:
+    """1/x, and zero where x is zero."""
+    return (values != 0) / torch.where(values != 0, values, 1)
+
+
+@inverts(Scaling)
+class ScalingInverse(Inverse):
+    """x = y / factor, for U, T, A, F, D and I. It is exact unless a factor is zero, which gives 0."""
+
+    operator: Scaling
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return bool(self.operator.factor.all())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values * _reciprocal(self.operator.factor.double()).to(values.dtype)
+
+
+@inverts(HalfWavePlate)
+class HalfWavePlateInverse(Inverse):
+    """Hw⁻¹ = Hwᵀ, the turn by −4φ."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.operator.adjoint(values)
+
+
+@inverts(Polariser)
+class PolariserPseudoInverse(Inverse):
+    """L⁺ = Lᵀ (L Lᵀ)⁻¹, the smallest (I, Q″, U″) that gives the power measured.
+
+    L L⁺ = 1, but L keeps one number of three: only many angles together restore Q and U.
+    """
+
+    operator: Polariser
+
+    def _squared_length(self) -> Tensor:
+        return self.operator.row(torch.float64).square().sum(0)
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return self.output_space.stokes == "I" and self.is_undone_by(self.operator)
+
+    def is_undone_by(self, following: Operator) -> bool:
+        return following is self.operator and bool(self._squared_length().all())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.operator.adjoint(values * _reciprocal(self._squared_length()).to(values.dtype))
+
+
+@inverts(BandSum)
+class BandSumPseudoInverse(Inverse):
+    """Share a focal plane's power equally between its sub-bands; P⁻¹ does the unmixing."""
+
+    operator: BandSum
+    exact = False
+
+    def is_undone_by(self, following: Operator) -> bool:
+        return following is self.operator
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.operator.adjoint(values) / self.operator.copies
+
+
+@inverts(SubBands, Embedding)
+class CopyPseudoInverse(Inverse):
+    """The mean of the copies that S or E made of each value."""
+
+    exact = False
+
+    def undoes(self, previous: Operator) -> bool:
+        return previous is self.operator
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.operator.adjoint(values) / getattr(self.operator, "copies", 1)

@@ -1,0 +1,101 @@
+"""M ≈ A⁻¹: each pixel's own block, and a dense solve for the smooth modes that it leaves slow."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from inverses.blocks import damped, inverse_root, times
+from inverses.graph import CoObservationGraph
+from inverses.lattice import lattice
+
+# The coarse level: nodes well within the 8° between peaks, in a matrix that factorises in a moment.
+SPACING_RAD = math.radians(3)
+SPACING_PIXELS = 2.5
+MAX_UNKNOWNS = 4000
+ROWS_PER_UNKNOWN = 60
+MIN_ROWS = 100_000
+# Added to the coarse matrix, which comes from a sample of rows, so that it overrates no mode: this
+# share of the pixels' blocks, and this many bright hits for each row that the sample stands for.
+COARSE_DAMPING = 0.01
+COARSE_PSEUDO_HITS = 0.05
+
+
+class TwoLevel(nn.Module):
+    """M = D⁻¹ + Z (A_c⁻¹ − D_c⁻¹) Zᵀ, which is symmetric and positive.
+
+    D holds the pixels' blocks and Z interpolates from a coarse lattice. A_c estimates ZᵀAZ, and D_c
+    is ZᵀDZ with each row summed onto its diagonal block. Buffers are in units of `graph.gain`².
+    """
+
+    BUFFERS = ("nodes", "shares", "block_inverses", "node_inverses", "coarse_factor")
+    nodes: Tensor
+    shares: Tensor
+    block_inverses: Tensor
+    node_inverses: Tensor
+    coarse_factor: Tensor
+
+    def __init__(self, **buffers: Tensor) -> None:
+        super().__init__()
+        for name in self.BUFFERS:
+            self.register_buffer(name, buffers[name])
+
+    @classmethod
+    def build(cls, graph: CoObservationGraph) -> "TwoLevel":
+        blocks = graph.blocks / graph.gain**2
+        size, stokes = blocks.shape[-1], len(graph.space.stokes)
+        pixel_size = math.sqrt(math.pi / 3) / graph.space.nside
+        spacing = max(SPACING_RAD, SPACING_PIXELS * pixel_size)
+        nodes, shares = lattice(graph.space, spacing, max(MAX_UNKNOWNS // size, 12))
+        count = int(nodes.max()) + 1
+        rows = max(MIN_ROWS, ROWS_PER_UNKNOWN * count * size)
+        matrices = graph.coarse_matrices(nodes, shares, rows)
+
+        taps = torch.from_numpy(nodes), torch.from_numpy(shares)
+        node_blocks = _restrict(blocks, *taps, count)
+        skipped = max(math.prod(graph.readouts[0].timeline_shape[1:]) / rows - 1, 0)
+        extra = COARSE_DAMPING * damped(
+            node_blocks, stokes
+        ) + COARSE_PSEUDO_HITS * skipped * torch.eye(size)
+        if graph.prior_weights is not None:
+            prior = graph.by_pixel(graph.prior_weights) / graph.gain**2
+            extra += torch.diag_embed(_restrict(prior, *taps, count))
+        by_node = matrices.view(-1, count, size, count, size)
+        by_node.diagonal(dim1=1, dim2=3).add_(extra.permute(0, 2, 3, 1))
+        node_root = inverse_root(node_blocks, stokes)
+        return cls(
+            nodes=taps[0],
+            shares=taps[1],
+            block_inverses=graph.root @ graph.root.mT * graph.gain**2,
+            node_inverses=node_root @ node_root.mT,
+            coarse_factor=_factorise(matrices),
+        )
+
+    def forward(self, residual: Tensor) -> Tensor:
+        """M r, for one r given as (group, pixel, m)."""
+        coarse = _restrict(residual, self.nodes, self.shares.double(), self.node_inverses.shape[1])
+        size = coarse.abs().max().clamp(min=np.finfo(float).tiny)
+        column = (coarse / size).flatten(1)[..., None].float()
+        solved = torch.cholesky_solve(column, self.coarse_factor.float()).reshape(coarse.shape)
+        correction = solved * size.expand(coarse.shape) - times(self.node_inverses.double(), coarse)
+        spread = torch.einsum("gpkm,pk->gpm", correction[:, self.nodes], self.shares.double())
+        return times(self.block_inverses.double(), residual) + spread
+
+
+def _restrict(values: Tensor, nodes: Tensor, shares: Tensor, count: int) -> Tensor:
+    """Zᵀ, along the second axis."""
+    out = values.new_zeros(len(values), count, *values.shape[2:])
+    for node, share in zip(nodes.T, shares.T, strict=True):
+        out = out.index_add(1, node, values * share.reshape(-1, *[1] * (values.ndim - 2)))
+    return out
+
+
+def _factorise(matrices: Tensor) -> Tensor:
+    """Cholesky factors, after the least boost of the diagonal that outweighs float32's rounding."""
+    for boost in (1e-5, 1e-4, 1e-3, 1e-2):
+        matrices.diagonal(dim1=-2, dim2=-1).mul_(1 + boost)
+        factors, failed = torch.linalg.cholesky_ex(matrices)
+        if not failed.any():
+            return factors
+    raise ArithmeticError("the coarse matrix is not positive: are the gains and weights finite?")

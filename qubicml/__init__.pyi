@@ -1,0 +1,82 @@
+from .acquisition import Acquisition as Acquisition
+from .algebra import (
+    Adjoint as Adjoint,
+    Aperture as Aperture,
+    Atmosphere as Atmosphere,
+    BandSum as BandSum,
+    BandSumPseudoInverse as BandSumPseudoInverse,
+    Bolometer as Bolometer,
+    BolometerInverse as BolometerInverse,
+    ChebyshevInverse as ChebyshevInverse,
+    ContinuousBolometerInverse as ContinuousBolometerInverse,
+    ConvergenceError as ConvergenceError,
+    CopyPseudoInverse as CopyPseudoInverse,
+    CorrelatedWeights as CorrelatedWeights,
+    DetectorIntegration as DetectorIntegration,
+    Embedding as Embedding,
+    Filter as Filter,
+    HalfWavePlate as HalfWavePlate,
+    HalfWavePlateInverse as HalfWavePlateInverse,
+    Inverse as Inverse,
+    MinimumErrorInverse as MinimumErrorInverse,
+    Operator as Operator,
+    PeakGaussian as PeakGaussian,
+    PeakTable as PeakTable,
+    Polariser as Polariser,
+    PolariserPseudoInverse as PolariserPseudoInverse,
+    Prior as Prior,
+    Projection as Projection,
+    Scaling as Scaling,
+    ScalingInverse as ScalingInverse,
+    Sequential as Sequential,
+    SkySpace as SkySpace,
+    Solution as Solution,
+    SpaceError as SpaceError,
+    Status as Status,
+    SubBands as SubBands,
+    TimelineSpace as TimelineSpace,
+    Transmission as Transmission,
+    UnitConversion as UnitConversion,
+    WhiteWeights as WhiteWeights,
+    condition_number as condition_number,
+    dot_test as dot_test,
+    inverts as inverts,
+    pcg as pcg,
+)
+from .errors import InputError as InputError
+from .files.maps_file import write_maps as write_maps
+from .files.network_file import load_network as load_network, save_network as save_network
+from .files.observation_file import (
+    import_timelines as import_timelines,
+    read_observation as read_observation,
+    write_observation as write_observation,
+)
+from .files.pointing_file import read_pointing as read_pointing
+from .files.settings_file import read_settings as read_settings
+from .files.sky_file import read_sky as read_sky
+from .interop.live import from_qubicsoft as from_qubicsoft
+from .interop.pyoperators import (
+    from_pyoperators as from_pyoperators,
+    to_pyoperators as to_pyoperators,
+)
+from .maps import Maps as Maps, rms_error as rms_error
+from .network import Network as Network, simulated_examples as simulated_examples
+from .noise.model import NoiseModel as NoiseModel
+from .observation import Observation as Observation
+from .paper import PaperInverse as PaperInverse
+from .plots import plot_comparison as plot_comparison, project_patch as project_patch
+from .pointing import Pointing as Pointing
+from .prior import external_prior as external_prior, pixel_noise as pixel_noise
+from .reconstruction import (
+    estimate_noise as estimate_noise,
+    network_for as network_for,
+    reconstruct as reconstruct,
+    solve_by_pcg as solve_by_pcg,
+)
+from .settings import Settings as Settings
+from .simulation import expected_maps as expected_maps, observe as observe
+from .skies.cmb import cmb_spectra as cmb_spectra
+from .skies.simulation import simulate_sky as simulate_sky
+from .transfer import TransferFunction as TransferFunction, measure_transfer as measure_transfer
+from .units import UNSEEN as UNSEEN
+from .wiener import isotropic_wiener as isotropic_wiener

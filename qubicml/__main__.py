@@ -1,0 +1,3 @@
+from qubicml.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""Observation files, and the bare timelines that they are imported from."""
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from qubicml.acquisition import Acquisition
+from qubicml.errors import InputError, reading
+from qubicml.files.hdf5 import creating, opening, read_acquisition, write_acquisition
+from qubicml.observation import Observation
+
+VERSION = 1
+
+
+def write_observation(
+    path: str | PathLike, observation: Observation, overwrite: bool = False
+) -> None:
+    with creating(path, "observation", VERSION, overwrite) as file:
+        write_acquisition(file, observation.acquisition, observation.noise, observation.valid)
+        file["tod"] = observation.tod
+        file["tod"].attrs["unit"] = "W"
+        if observation.seed is not None:
+            file.attrs["noise_seed"] = str(observation.seed)
+
+
+def import_timelines(path: str | PathLike, acquisition: Acquisition) -> Observation:
+    """An observation from timelines in W: `.npy`, or HDF5 with `tod` and optional `flags`."""
+    with reading(path, "timelines in HDF5 or .npy"):
+        if Path(path).suffix.lower() == ".npy":
+            return Observation.from_timelines(acquisition, np.load(path, allow_pickle=False))
+        with h5py.File(path) as file:
+            if "tod" not in file:
+                raise InputError(f"there is no dataset 'tod' among {sorted(file)}")
+            return Observation.from_timelines(acquisition, file["tod"][()], file.get("flags"))
+
+
+def read_observation(path: str | PathLike) -> Observation:
+    with opening(path, "observation", VERSION) as file:
+        acquisition, noise, flags = read_acquisition(file)
+        seed = int(file.attrs["noise_seed"]) if "noise_seed" in file.attrs else None
+        # The timelines are checked again, since users edit them in place.
+        observation = Observation.from_timelines(acquisition, file["tod"][()], flags)
+        return replace(observation, noise=noise, seed=seed)

@@ -1,0 +1,117 @@
+"""HEALPix maps in whatever ordering, unit, frame and polarisation convention their header states."""
+
+import re
+import warnings
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from astropy.io import fits
+from numpy.typing import NDArray
+
+from qubicml.errors import InputError, reading
+from qubicml.units import UNSEEN, to_cmb
+
+FRAMES = {"G": "G", "GALACTIC": "G", "E": "E", "ECLIPTIC": "E"} | dict.fromkeys(
+    ("C", "Q", "CELESTIAL", "EQUATORIAL", "ICRS"), "C"
+)
+
+
+def read_sky(
+    path: str | PathLike,
+    nside: int | None = None,
+    unit: str | None = None,
+    frequency_ghz: float | None = None,
+    band: int = 0,
+) -> NDArray:
+    """I, Q and U in µK_CMB: Galactic, RING, COSMO, and NaN where there is no value.
+
+    A map of I alone is unpolarised, and a map finer than `nside` is averaged down. `unit` and
+    `frequency_ghz` serve where the header is silent. `band` picks one of several tables.
+    """
+    import healpy
+
+    with reading(path, "a HEALPix map"), warnings.catch_warnings():
+        warnings.filterwarnings("error", "File may have been truncated")
+        try:
+            with fits.open(path, memmap=False) as file:
+                table = file[1 + band]
+                header, columns = table.header, _stokes_columns(table)
+                sky = np.atleast_2d(healpy.read_map(table, field=range(len(columns)), dtype=float))
+        except Warning as warning:
+            raise ValueError(warning) from None
+        sky[~(np.abs(sky) < -UNSEEN / 2)] = np.nan
+        if np.isnan(sky[1:]).all():
+            sky, columns = sky[:1], columns[:1]
+        for values, column in zip(sky, columns, strict=True):
+            values *= _factor(
+                column.unit or columns[0].unit or header.get("BUNIT"), unit, header, frequency_ghz
+            )
+        sky = np.pad(sky, [(0, 3 - len(sky)), (0, 0)])
+        if str(header.get("POLCCONV", "")).strip().upper() == "IAU":
+            sky[2] *= -1
+        return _at_nside(_in_galactic(sky, str(header.get("COORDSYS") or "G")), nside)
+
+
+def _stokes_columns(table: Any) -> list:
+    import healpy
+
+    if not isinstance(table, fits.BinTableHDU):
+        raise InputError("not a HEALPix table")
+    partial = table.header.get("INDXSCHM") == "EXPLICIT" or table.header.get("OBJECT") == "PARTIAL"
+    columns = list(table.columns)[partial:]
+    count = table.data.field(0).size
+    if not partial and (
+        not healpy.isnpixok(count)
+        or count != 12 * table.header.get("NSIDE", count) ** 2
+        and "NSIDE" in table.header
+    ):
+        raise InputError(f"{count} values are not a HEALPix map of the nside that it states")
+    names = [column.name.upper() for column in columns[:3]]
+    if len(names) == 3 and all(
+        re.search(rf"(^|_){s}($|_)|^{s}[-_ ]?(POL|STOKES)|^COL", n)
+        for s, n in zip("QU", names[1:], strict=True)
+    ):
+        return columns[:3]
+    if len(names) > 1 and any(re.search(r"(^|_)[QU]($|_)", name) for name in names):
+        raise InputError(f"the columns {names} are not I, Q and U in that order")
+    if len(names) == 3 and len({column.unit for column in columns[:3]}) == 1:
+        return columns[:3]
+    return columns[:1]
+
+
+def _factor(
+    stated: str | None, given: str | None, header: fits.Header, frequency: float | None
+) -> float:
+    stated = None if (stated or "").strip().lower() in ("", "unknown") else stated
+    if not (unit := stated or given):
+        raise InputError("its header states no unit: give one with --unit (unit=...)")
+    if stated_frequency := re.fullmatch(r"\s*([\d.]+)\s*(GHz)?\s*", str(header.get("FREQ", ""))):
+        frequency = float(stated_frequency[1]) if 0.1 < float(stated_frequency[1]) < 1e4 else None
+    return float(to_cmb(unit, frequency))
+
+
+def _in_galactic(sky: NDArray, stated: str) -> NDArray:
+    import healpy
+
+    if (frame := FRAMES.get(stated.strip().upper())) is None:
+        raise InputError(f"the frame COORDSYS = {stated!r} is not known")
+    if frame == "G":
+        return sky
+    rotator, known = healpy.Rotator(coord=[frame, "G"]), ~np.isnan(sky).any(0)
+    if known.all():
+        return np.array(rotator.rotate_map_alms(sky, use_pixel_weights=False))
+    # Harmonics would spread the holes; interpolation widens them by one pixel.
+    return np.array(rotator.rotate_map_pixel(sky))
+
+
+def _at_nside(sky: NDArray, nside: int | None) -> NDArray:
+    import healpy
+
+    native = healpy.npix2nside(sky.shape[-1])
+    if nside in (None, native):
+        return sky
+    if native < nside:
+        raise InputError(f"its nside {native} is coarser than the {nside} of the settings")
+    averaged = healpy.ud_grade(np.nan_to_num(sky, nan=UNSEEN), nside)
+    return np.where(averaged > UNSEEN / 2, averaged, np.nan)

@@ -1,0 +1,1 @@
+"""Noise in the timelines: its model, its simulation and its estimation."""

@@ -1,0 +1,91 @@
+"""Observing a sky."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from operators.smoothing import PeakGaussian
+from operators.spaces import SkySpace
+from qubicml.acquisition import Acquisition
+from qubicml.errors import InputError
+from qubicml.noise.model import NoiseModel
+from qubicml.observation import Observation
+from qubicml.units import UNSEEN
+
+
+def observe(
+    acquisition: Acquisition,
+    sky: Any,
+    noiseless: bool = False,
+    presmoothed: bool = False,
+    seed: int | None = None,
+) -> Observation:
+    """d = H G s + n, for a sky in µK_CMB, Galactic and RING.
+
+    `sky` is (stokes, pixel), or (band, stokes, pixel) with one sky for all bands, each map or each
+    sub-band. `presmoothed` says that it already holds the peak's Gaussian G.
+    """
+    skies = sub_band_skies(acquisition, sky, presmoothed)
+    seen = skies[..., acquisition.table.pixels]
+    if holes := np.count_nonzero(np.isnan(seen).any((0, 1))):
+        raise InputError(
+            f"the sky has no value in {holes} of the {seen.shape[-1]} pixels that the scan sees"
+        )
+    with torch.no_grad():
+        timelines = acquisition.operator()["U":](skies.reshape(acquisition.sub_band_space.shape))
+    tod, settings = (
+        timelines.float().numpy().reshape(acquisition.tod_shape),
+        acquisition.settings.noise,
+    )
+    noise = NoiseModel.of(acquisition)
+    observation = Observation(acquisition, tod, noise=None if settings.estimate else noise)
+    if noiseless or not settings.simulate:
+        return observation
+    seed = next(
+        s
+        for s in (seed, settings.seed, int(np.random.default_rng().integers(2**62)))
+        if s is not None
+    )
+    tod += noise.draw(acquisition, seed)
+    return replace(observation, seed=seed)
+
+
+def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:
+    """What each sub-band sees, as (sub-band, stokes, pixel), with NaN where the sky has no value."""
+    space, count = acquisition.sky_space, len(acquisition.instrument.sub_bands)
+    skies = np.array(sky, dtype=float, ndmin=3)
+    skies = skies[:, :1] if space.stokes == "I" and skies.shape[1] == 3 else skies
+    allowed = sorted({1, space.bands or 1, count})
+    if skies.shape[1:] != space.shape[-2:] or len(skies) not in allowed:
+        choices = " or ".join(map(str, allowed))
+        raise InputError(
+            f"the sky has shape {np.shape(sky)}; give {choices} of shape {space.shape[-2:]}"
+        )
+    skies[~(np.abs(skies) < -UNSEEN / 2)] = np.nan
+    skies = skies.repeat(count // len(skies), axis=0)
+    instrument = acquisition.instrument
+    return (
+        skies
+        if presmoothed
+        else smooth(skies, space.nside, instrument.peak_fwhm(instrument.frequencies))
+    )
+
+
+def smooth(skies: NDArray, nside: int, fwhm: Any) -> NDArray:
+    """Skies (band, stokes, pixel) under Gaussians in radians. NaN stays, and does not spread."""
+    gaussian = PeakGaussian(SkySpace(nside, stokes="IQU"[: skies.shape[1]], bands=len(skies)), fwhm)
+    known = ~np.isnan(skies).any(1, keepdims=True)
+    if known.all():
+        return gaussian(skies).numpy()
+    support = PeakGaussian(SkySpace(nside, stokes="I", bands=len(skies)), fwhm)(known).numpy()
+    return gaussian(np.where(known, skies, 0)).numpy() / np.where(known, support, np.nan)
+
+
+def expected_maps(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:
+    """What reconstruction aims at: the sub-bands' skies, weighted into (map, stokes, pixel)."""
+    return np.tensordot(
+        acquisition.sub_band_shares, sub_band_skies(acquisition, sky, presmoothed), 1
+    )

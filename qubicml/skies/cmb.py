@@ -1,0 +1,26 @@
+"""The CMB's power spectra, from CAMB."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Planck 2018 (TT, TE, EE + lowE + lensing).
+COSMOLOGY = dict(H0=67.36, ombh2=0.02237, omch2=0.12, tau=0.0544, As=2.1e-9, ns=0.9649)
+
+
+@lru_cache(maxsize=8)
+def cmb_spectra(lmax: int, r: float = 0.0) -> NDArray:
+    """Lensed C_ℓ in µK², as rows TT, EE, BB and TE from ℓ = 0, for the tensor-to-scalar ratio r."""
+    import camb
+
+    if r < 0:
+        raise ValueError(f"r cannot be negative, and is {r}")
+    # Lensing's B modes at low ℓ come from E modes up to about ℓ = 2000.
+    parameters = camb.set_params(
+        **COSMOLOGY, r=r, WantTensors=r > 0, lmax=max(lmax, 2000), lens_potential_accuracy=1
+    )
+    spectra = camb.get_results(parameters).get_total_cls(lmax, CMB_unit="muK", raw_cl=True)
+    spectra = np.ascontiguousarray(spectra.T)
+    spectra.flags.writeable = False
+    return spectra

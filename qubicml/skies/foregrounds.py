@@ -1,0 +1,124 @@
+"""Galactic foregrounds: built-in dust and synchrotron, or PySM's presets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from ducc0.healpix import Healpix_Base
+from numpy.typing import NDArray
+from scipy.constants import h, k
+
+from operators.harmonics import Harmonics
+from qubicml.errors import InputError
+from qubicml.skies.fields import gaussian_sky, power_law
+from qubicml.units import to_cmb
+
+PATCH_HEIGHT = np.sin(np.radians(58))  # |sin b| of QUBIC's field
+
+
+@dataclass(frozen=True)
+class Foreground:
+    """Log-normal emission that brightens toward the Galactic plane, with Gaussian E and B under it.
+
+    Amplitudes are in µK_CMB at `pivot_ghz` and at the latitude of QUBIC's field. Powers are
+    ℓ(ℓ + 1) C_ℓ/2π at ℓ = 80.
+    """
+
+    pivot_ghz: float
+    brightness: Callable[[NDArray], NDArray]  # I_ν, of the frequency in GHz, to any scale
+    mean: float
+    tt: float
+    ee: float
+    bb: float
+    slope: float
+    plane_width: float  # in sin b
+
+    def emission(
+        self,
+        harmonics: Harmonics,
+        height: NDArray,
+        frequencies: NDArray,
+        generator: np.random.Generator,
+    ) -> NDArray:
+        shape = power_law(harmonics.lmax, self.slope)
+        correlated = 0.35 * np.sqrt(self.tt * self.ee)
+        sky = gaussian_sky(
+            harmonics, np.outer([self.tt, self.ee, self.bb, correlated], shape), generator
+        )
+        contrast = sky[0] / self.mean
+        profile = ((PATCH_HEIGHT + self.plane_width) / (height + self.plane_width)) ** 1.2
+        envelope = profile * np.exp(contrast - contrast.var() / 2)
+        template = np.array([self.mean * envelope, *(sky[1:] * envelope**0.8)])
+        every = np.r_[self.pivot_ghz, frequencies]
+        spectrum = self.brightness(every) * to_cmb("MJy/sr", every)
+        return (spectrum[1:] / spectrum[0])[:, None, None] * template
+
+
+# Polarised amplitudes and spectra are near those that BICEP/Keck and Planck find in this field.
+DUST = Foreground(
+    pivot_ghz=353,
+    brightness=lambda nu: nu ** (3 + 1.54) / np.expm1(h * 1e9 * nu / (k * 20)),
+    mean=400,
+    tt=400,
+    ee=8.8,
+    bb=4.4,
+    slope=-0.42,
+    plane_width=0.02,
+)
+SYNCHROTRON = Foreground(
+    pivot_ghz=23,
+    brightness=lambda nu: nu ** (2 - 3.1),
+    mean=120,
+    tt=60,
+    ee=3,
+    bb=1,
+    slope=-0.8,
+    plane_width=0.05,
+)
+
+
+def built_in_foregrounds(
+    harmonics: Harmonics, nside: int, frequencies: NDArray, generator: np.random.Generator
+) -> NDArray:
+    """A new draw of dust and synchrotron, as (frequency, IQU, pixel) in µK_CMB."""
+    height = np.abs(Healpix_Base(nside, "RING").pix2vec(np.arange(12 * nside**2))[:, 2])
+    dust, synchrotron = (
+        part.emission(harmonics, height, frequencies, generator) for part in (DUST, SYNCHROTRON)
+    )
+    return dust + synchrotron
+
+
+def pysm_foregrounds(presets: Sequence[str], nside: int, frequencies: NDArray) -> NDArray:
+    """PySM's presets, as (frequency, IQU, pixel) in µK_CMB. PySM finds its own templates."""
+    try:
+        import pysm3
+    except ImportError:
+        raise InputError("PySM presets need the 'pysm' extra: pip install '.[pysm]'") from None
+    if unknown := [name for name in presets if name not in pysm3.sky.PRESET_MODELS]:
+        raise InputError(f"PySM has no preset {unknown[0]!r}")
+    for name in presets:
+        _refuse_coarse_templates(name, pysm3.sky.PRESET_MODELS[name], nside)
+    sky = pysm3.Sky(nside=nside, preset_strings=list(presets), output_unit="uK_CMB")
+    return np.array(
+        [sky.get_emission(nu * pysm3.units.GHz).value for nu in frequencies], dtype=float
+    )
+
+
+def _refuse_coarse_templates(preset: str, configuration: dict, nside: int) -> None:
+    """PySM would repeat their pixels without a word."""
+    from astropy.io import fits
+    from pysm3.utils import RemoteData
+
+    for key, value in configuration.items():
+        if isinstance(value, dict):
+            _refuse_coarse_templates(preset, value, nside)
+        elif key.lower() in ("map_i", "map_q", "map_u", "map_iqu") and "{nside}" not in value:
+            try:
+                native = fits.getval(RemoteData().get(value), "NSIDE", 1)
+            except OSError as error:
+                raise InputError(f"PySM could not load {value}: {error}") from None
+            if native < nside:
+                raise InputError(
+                    f"PySM's {preset!r} has a template at nside {native}, coarser than {nside}: "
+                    f"use nside {native} or less, or the built-in foregrounds"
+                )
