@@ -79,4 +79,4 @@ from .skies.cmb import cmb_spectra as cmb_spectra
 from .skies.simulation import simulate_sky as simulate_sky
 from .transfer import TransferFunction as TransferFunction, measure_transfer as measure_transfer
 from .units import UNSEEN as UNSEEN
-from .wiener import isotropic_wiener as isotropic_wiener
+from .wiener import IsotropicWiener as IsotropicWiener

@@ -27,6 +27,7 @@ class InstrumentSettings(Section):
     type: Literal["single", "MB", "DB", "UWB"] = "single"
     relative_bandwidth: Annotated[float, Field(gt=0, le=0.37)] = 0.25
     frequency_ghz: float = 150
+    bandwidth_ghz: Positive | None = None
     sub_bands: Annotated[int, Field(ge=1, le=MAX_SUB_BANDS)] = 1
     maps: Annotated[int, Field(ge=1)] = 1
     kmax: Annotated[int, Field(ge=0, le=16)] = 1
@@ -65,6 +66,10 @@ class InstrumentSettings(Section):
             raise ValueError("the demonstrator has only the 150 GHz band")
         if self.type == "single" and (self.sub_bands, self.maps) != (1, 1):
             raise ValueError(f"{counts} need the type 'MB', 'DB' or 'UWB'")
+        if self.type != "single" and self.bandwidth_ghz:
+            raise ValueError(
+                "sub-bands have their own widths: bandwidth_ghz is for the type 'single'"
+            )
         if self.sub_bands % self.maps:
             raise ValueError(f"{counts}: the number of maps must divide that of sub-bands")
         if self.sub_bands % len(bands) or (self.maps % len(bands) and self.maps > 1):

@@ -14,6 +14,7 @@ RENAMED = {
     "instrument_type": "instrument.type",
     "filter_nu": "instrument.frequency_ghz",
     "filter_relative_bandwidth": "instrument.relative_bandwidth",
+    "filter_bandwidth": "instrument.bandwidth_ghz",
     "nf_sub": "instrument.sub_bands",
     "nf_recon": "instrument.maps",
     "synthbeam_kmax": "instrument.kmax",
@@ -191,8 +192,9 @@ def _refuse_what_is_not_modelled(given: dict[str, Any]) -> None:
 
 
 def _resolve_bands(values: dict[str, Any]) -> None:
-    if isinstance(values.get("filter_nu"), int | float):
-        values["filter_nu"] = min(values["filter_nu"], 1e300) / 1e9
+    for key in ("filter_nu", "filter_bandwidth"):
+        if isinstance(values.get(key), int | float):
+            values[key] = max(min(values[key], 1e300), -1e300) / 1e9
     if not values.get("MultiBand"):
         for key in ("nf_sub", "nf_recon", "instrument_type"):
             values.pop(key, None)

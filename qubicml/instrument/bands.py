@@ -52,7 +52,8 @@ def cut_bands(settings: InstrumentSettings) -> list[SubBand]:
     """Log-spaced edges across ν(1 ± Δ/2), with each sub-band at the mid-point of its own."""
     bands, relative = settings.bands_ghz, settings.relative_bandwidth
     if settings.type == "single":
-        return [SubBand(bands[0], settings.frequency_ghz, relative * settings.frequency_ghz)]
+        width = settings.bandwidth_ghz or relative * settings.frequency_ghz
+        return [SubBand(bands[0], settings.frequency_ghz, width)]
     edges = np.geomspace(1 - relative / 2, 1 + relative / 2, settings.sub_bands // len(bands) + 1)
     return [
         SubBand(band, float(band * (low + high) / 2), float(band * (high - low)))

@@ -1,0 +1,1 @@
+"""Bridges to pyoperators and to a running qubicsoft."""

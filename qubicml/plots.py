@@ -1,0 +1,58 @@
+"""Figures of maps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from ducc0.healpix import Healpix_Base
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from qubicml.astrometry import turn_to
+
+IMAGE_PIXELS = 320
+COLOURS = colormaps["RdBu_r"].with_extremes(bad="0.85")
+
+
+def project_patch(values: NDArray, patch: NDArray) -> NDArray:
+    """An image of a RING map in equal-area projection about its `patch`, and NaN outside it."""
+    grid = Healpix_Base(round((len(patch) / 12) ** 0.5), "RING")
+    vectors = grid.pix2vec(np.flatnonzero(patch))
+    x, y, z = vectors.mean(0)
+    rotation = turn_to(np.degrees(np.arctan2(y, x)), np.degrees(np.arctan2(z, np.hypot(x, y))), 0)
+    reach = 1.03 * np.sqrt(2 - 2 * (vectors @ rotation[2]).min())
+    # North is up and east is left, as on the sky.
+    south, west = np.mgrid[-reach : reach : IMAGE_PIXELS * 1j, -reach : reach : IMAGE_PIXELS * 1j]
+    square = np.minimum(south**2 + west**2, 4)
+    scale = np.sqrt(1 - square / 4)
+    pixels = grid.vec2pix(np.dstack([scale * south, -scale * west, 1 - square / 2]) @ rotation)
+    return np.where(patch[pixels], values[pixels], np.nan)
+
+
+def plot_comparison(truth: Any, estimates: Mapping[str, Any], patch: NDArray, name: str) -> Figure:
+    """Input, reconstruction and residual in a row for each estimate of one RING map, in µK_CMB.
+
+    `truth` may also be a mapping with one map for each row. All rows share their colour scales.
+    """
+    truths = truth if isinstance(truth, Mapping) else dict.fromkeys(estimates, truth)
+    residuals = {
+        label: np.asarray(estimate) - truths[label] for label, estimate in estimates.items()
+    }
+    errors = {
+        label: np.sqrt(np.mean(residual[patch] ** 2)) for label, residual in residuals.items()
+    }
+    signal = np.quantile(np.abs([sky[patch] for sky in truths.values()]), 0.995)
+    limits = signal, signal, 3 * np.median(list(errors.values()))
+    figure = Figure(figsize=(10, 3 * len(estimates) + 0.9), layout="constrained")
+    axes = figure.subplots(len(estimates), 3, squeeze=False)
+    for row, (label, estimate) in zip(axes, estimates.items(), strict=True):
+        titles = f"input {name}", f"reconstructed {name}", f"residual, RMS {errors[label]:.2f} µK"
+        panels = truths[label], np.asarray(estimate), residuals[label]
+        for axis, title, values, limit in zip(row, titles, panels, limits, strict=True):
+            axis.imshow(project_patch(values, patch), cmap=COLOURS, vmin=-limit, vmax=limit)
+            axis.set(title=title, xticks=[], yticks=[])
+        row[0].set_ylabel(label, fontsize="large")
+    for column in axes.T:
+        figure.colorbar(column[0].images[0], ax=column, location="bottom", label="µK", pad=0.01)
+    return figure
