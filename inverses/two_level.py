@@ -77,7 +77,9 @@ class TwoLevel(nn.Module):
         coarse = _restrict(residual, self.nodes, self.shares.double(), self.node_inverses.shape[1])
         size = coarse.abs().max().clamp(min=np.finfo(float).tiny)
         column = (coarse / size).flatten(1)[..., None].float()
-        solved = torch.cholesky_solve(column, self.coarse_factor.float()).reshape(coarse.shape)
+        factor = self.coarse_factor.float()
+        halfway = torch.linalg.solve_triangular(factor, column, upper=False)
+        solved = torch.linalg.solve_triangular(factor.mT, halfway, upper=True).reshape(coarse.shape)
         correction = solved * size.expand(coarse.shape) - times(self.node_inverses.double(), coarse)
         spread = torch.einsum("gpkm,pk->gpm", correction[:, self.nodes], self.shares.double())
         return times(self.block_inverses.double(), residual) + spread
@@ -85,10 +87,13 @@ class TwoLevel(nn.Module):
 
 def _restrict(values: Tensor, nodes: Tensor, shares: Tensor, count: int) -> Tensor:
     """Zᵀ, along the second axis."""
-    out = values.new_zeros(len(values), count, *values.shape[2:])
-    for node, share in zip(nodes.T, shares.T, strict=True):
-        out = out.index_add(1, node, values * share.reshape(-1, *[1] * (values.ndim - 2)))
-    return out
+    terms = values.movedim(1, -1)[..., None, :] * shares.T
+    places = nodes.T.flatten().expand(*terms.shape[:-2], -1)
+    return (
+        terms.new_zeros(*terms.shape[:-2], count)
+        .scatter_add(-1, places, terms.flatten(-2))
+        .movedim(-1, 1)
+    )
 
 
 def _factorise(matrices: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The `qubicml` command. The library is imported only by the command that runs."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -286,7 +287,11 @@ def reconstruct(
 
 def main() -> None:
     """Run the command, and give any failure that is not a bug as one line."""
+    # Importing torch makes a million objects that live to the end: spare the collector their visits.
+    gc.set_threshold(100_000)
     try:
         app()
     except (ValueError, ArithmeticError, OSError, MemoryError) as error:
         sys.exit(f"error: {' '.join(str(error).split()) or type(error).__name__}")
+    finally:
+        gc.freeze()

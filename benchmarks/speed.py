@@ -1,0 +1,191 @@
+"""Time qubicml beside the baseline, on one machine in one run, to the same error.
+
+    python benchmarks/speed.py [JOB ...] [--json FILE]
+
+The baseline is timed up to its first pass whose errors on the patch, in I and in Q/U and in every
+band, are all within 5% of a converged solve's. qubicml is timed to its own default stop, and its
+errors must be that close too.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from baseline import Baseline
+
+import qubicml
+
+COMMON = qubicml.Settings(scan={"seed": 11, "astrometry": "qubicsoft"}, noise={"years": 3})
+SWEEP = {"kind": "sweep", "duration_h": 5, "period_s": 1.8, "start": "2016-01-01 18:00:00"}
+JOBS = {
+    "standard": {"sky": {"nside": 256}, "scan": {"pointings": 10_000}},
+    "nside-128": {},
+    "220-ghz": {"instrument": {"frequency_ghz": 220}},
+    "demonstrator": {
+        "instrument": {"config": "TD"},
+        "sky": {"nside": 256},
+        "scan": {"pointings": 10_000},
+    },
+    "sweep": {"sky": {"nside": 256}, "scan": SWEEP},
+    "2-maps": {"instrument": {"type": "DB", "sub_bands": 8, "maps": 2}},
+    "4-maps": {"instrument": {"type": "DB", "sub_bands": 8, "maps": 4}},
+    "8-maps": {"instrument": {"type": "DB", "sub_bands": 8, "maps": 8}},
+}
+MARGIN = 1.05
+CONVERGED = {"tolerance": 1e-7, "max_passes": 100}
+BASELINE_PASSES = 400
+
+
+def seconds(function, repeats=1):
+    """The median time of some calls."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def run_command(*arguments):
+    """Seconds and peak GiB of one `qubicml` command, from the start of its process."""
+    # The peak is read inside, because a child starts with its parent's high-water mark.
+    script = (
+        "import atexit, re, qubicml.cli;"
+        "atexit.register(lambda: print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]));"
+        "qubicml.cli.main()"
+    )
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)], check=True, stdout=subprocess.PIPE
+    )
+    return time.perf_counter() - start, int(done.stdout.split()[-1]) / 2**20
+
+
+def time_baseline(observation, good_enough, sky):
+    start = time.perf_counter()
+    baseline = Baseline(observation.acquisition)
+    result = {"set_up_s": time.perf_counter() - start}
+    theirs = np.ascontiguousarray(sky.swapaxes(1, 2)).reshape(baseline.forward.shapein)
+    ours = observation.acquisition.operator()(sky.reshape(observation.acquisition.sky_space.shape))
+    difference = baseline.forward(theirs).ravel() - ours.numpy().ravel()
+    if np.mean(np.abs(difference) < 1e-5 * ours.std().item()) < 0.999:
+        raise AssertionError("the baseline and qubicml give different timelines")
+    normal = baseline.forward.T * baseline.forward
+    result["normal_s"] = seconds(lambda: normal(theirs), 5)
+
+    judging, verdicts = [], []
+
+    def after_pass(estimate):
+        judging.append(seconds(lambda: verdicts.append(good_enough(estimate))))
+        return verdicts[-1]
+
+    total = seconds(lambda: baseline.solve(observation.tod, BASELINE_PASSES, after_pass))
+    return result | {
+        "solve_s": total - sum(judging),
+        "passes": len(verdicts),
+        "reached": bool(verdicts[-1]),
+    }
+
+
+def time_qubicml(path, further, folder):
+    observation = qubicml.read_observation(path)
+    chain = observation.acquisition.operator()
+    normal, sky = chain.T @ chain, torch.randn(chain.input_space.shape)
+    result = {"normal_s": seconds(lambda: normal(sky), 9)}
+    result["first_map_s"] = seconds(lambda: qubicml.reconstruct(qubicml.read_observation(path)), 3)
+    network = qubicml.network_for(observation)
+    network.reconstruct(observation)
+    result["further_map_s"] = seconds(lambda: network.reconstruct(further), 3)
+    runs = [
+        run_command("reconstruct", path, "-o", folder / "maps.fits", "--overwrite")
+        for _ in range(3)
+    ]
+    result["command_s"], result["command_gib"] = np.median(runs, axis=0)
+    return result
+
+
+def run_job(name, folder):
+    acquisition = qubicml.Acquisition(COMMON.replace(**JOBS[name]))
+    sky = qubicml.simulate_sky(
+        acquisition.sky_space.nside, acquisition.instrument.frequencies, seed=21
+    )
+    truth = qubicml.expected_maps(acquisition, sky)
+    observation, further = (
+        qubicml.observe(acquisition, truth, presmoothed=True, seed=s) for s in (22, 23)
+    )
+    qubicml.write_observation(folder / "observation.h5", observation, overwrite=True)
+
+    network = qubicml.network_for(observation)
+    maps = network.reconstruct(observation)
+    projected, _ = network.graph.back_project(
+        torch.from_numpy(observation.tod).reshape(network.input_space.shape)
+    )
+    converged = qubicml.pcg(network.graph, projected, network["P"].precondition, **CONVERGED)
+    patch = maps.patch
+    best = qubicml.rms_error(network.graph.embedding(converged.sky), truth, patch)
+    ours = {
+        "passes": maps.passes,
+        "noise_passes": maps.noise_passes,
+        "parameters": network.count_parameters(),
+    }
+    ours["error_ratio"] = (qubicml.rms_error(maps.sky, truth, patch) / best).max()
+    del network
+    ours |= time_qubicml(folder / "observation.h5", further, folder)
+    theirs = time_baseline(
+        observation, lambda x: (qubicml.rms_error(x, truth, patch) < MARGIN * best).all(), truth
+    )
+    ratios = {
+        "HᵀH": theirs["normal_s"] / ours["normal_s"],
+        "first map, with both set-ups": (theirs["set_up_s"] + theirs["solve_s"])
+        / ours["first_map_s"],
+        "command, against the solve alone": theirs["solve_s"] / ours["command_s"],
+        "each further map": theirs["solve_s"] / ours["further_map_s"],
+        "passes": theirs["passes"] / ours["passes"],
+    }
+    return {
+        "converged_error_uk": best.tolist(),
+        "qubicml": ours,
+        "baseline": theirs,
+        "ratios": ratios,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}; default: standard"
+    )
+    parser.add_argument("--json", type=Path, help="write all figures here")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.jobs) - set(JOBS):
+        parser.error(f"no job {unknown.pop()!r}")
+    results = {}
+    for name in arguments.jobs or ["standard"]:
+        with tempfile.TemporaryDirectory() as folder:
+            results[name] = run_job(name, Path(folder))
+        print(f"{name}, on {os.cpu_count()} cores")
+        for part in ("qubicml", "baseline", "ratios"):
+            print(
+                f"  {part}:",
+                "; ".join(f"{key} {value:.3g}" for key, value in results[name][part].items()),
+                flush=True,
+            )
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=1, ensure_ascii=False))
+    if any(result["qubicml"]["error_ratio"] > MARGIN for result in results.values()):
+        sys.exit(
+            "qubicml's error is more than 5% above the converged one, so its times do not count"
+        )
+
+
+if __name__ == "__main__":
+    main()
