@@ -60,7 +60,7 @@ def _sub_band(acquisition, chain, band):
 
 
 def forward_operator(acquisition):
-    """H, from (map, pixel, 3) to (focal plane, detector, sample)."""
+    """H, from (focal plane, map, pixel, 3) to (focal plane, detector, sample), less axes of one."""
     chain, chosen = acquisition.operator(), acquisition.settings.instrument
     parts = [_sub_band(acquisition, chain, band) for band in range(chosen.sub_bands)]
     feeds = chosen.sub_bands // chosen.maps
@@ -72,13 +72,7 @@ def forward_operator(acquisition):
         po.BlockRowOperator(maps[i : i + per_plane], new_axisin=0) if per_plane > 1 else maps[i]
         for i in range(0, len(maps), per_plane)
     ]
-    if len(planes) == 1:
-        return planes[0]
-    return (
-        po.BlockDiagonalOperator(planes, axisin=0, new_axisout=0)
-        if per_plane > 1
-        else po.BlockDiagonalOperator(planes, new_axisin=0)
-    )
+    return po.BlockDiagonalOperator(planes, new_axisin=0) if len(planes) > 1 else planes[0]
 
 
 class Baseline:

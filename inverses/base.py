@@ -24,6 +24,9 @@ class Inverse(View):
     def __init__(self, operator: Any) -> None:
         super().__init__(operator, reverse=True)
 
+    def inverse(self, **options: Any) -> Operator:
+        return self.operator
+
     def undoes(self, previous: Operator) -> bool:
         return self.exact and previous is self.operator
 
@@ -57,8 +60,3 @@ def inverts(*operator_classes: type[Operator]) -> Callable[[Paired], Paired]:
         return inverse_class
 
     return pair
-
-
-@inverts(Inverse)
-def _operator_of(inverse: Inverse) -> Operator:
-    return inverse.operator

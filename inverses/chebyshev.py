@@ -1,11 +1,12 @@
 """The default inverse of P: a Chebyshev filter that gives the unbiased map, and checks it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.polynomial import Chebyshev
+from numpy.polynomial import chebyshev
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from inverses.base import inverts
@@ -25,11 +26,11 @@ from inverses.projection import ProjectionInverse
 from operators.projection import Projection
 
 MAX_TERMS = 16
-# The error eᵀAe that is allowed, in units of the noise's own, for each pixel of the patch.
-# It adds about one per cent to the map's error.
-NOISE_SHARE = 0.06
-# Timelines far quieter than their weights say must reach this residual, if not `tolerance`.
-FALLBACK_RESIDUAL = 1e-3
+# In the fit, the weight of the whole spectrum, relative to the residual that the filter leaves.
+SPREAD_WEIGHT = 1.0
+# The residual is judged on pixels deeper than this. Those seen a few times hold modes that take
+# thousands of passes, and that the patch hardly feels.
+JUDGED_DEPTH = 0.01
 
 
 @inverts(Projection)
@@ -37,8 +38,9 @@ class ChebyshevInverse(ProjectionInverse):
     """x = Σ c_m T_m(2MA/λ − 1) M b, with b = HᵀW d and the two-level M ≈ A⁻¹.
 
     Each term costs one pass, and together they give the residual. If the map is not yet far within
-    the noise, or for noiseless data within `tolerance`, conjugate gradients go on from it for at
-    most `max_passes` in all. Unless `fit` was called, the first timelines fit the c_m.
+    the noise, or for noiseless data within `tolerance`, the terms are weighted afresh, and then
+    conjugate gradients go on for at most `max_passes` in all.
+    Unless `fit` was called, the first timelines fit the c_m.
     """
 
     ceiling: Tensor
@@ -84,7 +86,7 @@ class ChebyshevInverse(ProjectionInverse):
 
     def _solve_for_gradient(self, gradient: Tensor) -> Tensor:
         solution = self._solve(gradient, None, None, may_fit=False)
-        if solution.failed and min(solution.history) > FALLBACK_RESIDUAL:
+        if solution.failed:
             raise ConvergenceError(f"the gradient through P⁻¹ {solution}")
         return solution.sky
 
@@ -99,44 +101,69 @@ class ChebyshevInverse(ProjectionInverse):
         monitor = _Monitor(self, projected, power, callback)
         sky, residual = torch.zeros_like(projected), projected
         if 0 < len(self.coefficients) <= self.max_passes:
-            pairs = zip(
-                self.coefficients, self._terms(projected, with_last_image=True), strict=True
-            )
-            for coefficient, (term, image) in pairs:
-                sky, residual = sky + coefficient * term, residual - coefficient * image
-                monitor.count_pass(sky)
+            sky, residual = self._filter_and_check(projected, monitor)
         elif may_fit and not len(self.coefficients):
             steps = monitor.follow(sky, residual, min(MAX_TERMS, self.max_passes))
             sky, residual = monitor.last.solution, monitor.last.residual
-            self._adopt(steps, monitor.error.amplification)
+            if len(steps) > 1:
+                self.coefficients.data, ceiling = _fit_to_steps(*np.array(steps).T)
+                self.ceiling.fill_(ceiling)
+                self.amplification.fill_(monitor.error.amplification)
         if monitor.solution.status is not Status.CONVERGED:
             monitor.follow(sky, residual, self.max_passes)
         return monitor.solution
 
-    def _adopt(self, steps: list[tuple[float, float]], amplification: float) -> None:
-        """Take over the polynomial that conjugate gradients built, from each (α, rᵀMr)."""
-        if len(steps) < 2:
-            return
-        lengths, sizes = np.array(steps).T
-        lengths, turns = lengths[1:], sizes[1:] / sizes[:-1]
-        # The same steps tridiagonalise MA, which gives its largest eigenvalue.
-        lanczos = np.diag(1 / lengths + np.r_[0, turns[:-1] / lengths[:-1]])
-        lanczos += np.diag(np.sqrt(turns[:-1]) / lengths[:-1], k=-1)
-        ceiling = 1.05 * np.linalg.eigvalsh(lanczos)[-1]
-        variable = Chebyshev.identity(domain=[0, ceiling])
-        solution, residual, direction = 0 * variable, variable**0, variable**0
-        for length, turn in zip(lengths, turns, strict=True):
-            solution = solution + length * direction
-            residual = residual - length * variable * direction
-            direction = residual + turn * direction
-        self.coefficients.data = torch.tensor(solution.coef)
-        self.ceiling.fill_(ceiling)
-        self.amplification.fill_(amplification)
+    def _filter_and_check(self, projected: Tensor, monitor: "_Monitor") -> tuple[Tensor, Tensor]:
+        """The filter's sky and residual; or, if those will not do, the best that its terms allow."""
+        terms, images = (
+            projected.new_empty(len(self.coefficients), projected.numel()) for _ in "ti"
+        )
+
+        def combine(weights: Tensor) -> tuple[Tensor, Tensor]:
+            sky, image = (
+                (weights @ x[: len(weights)]).reshape(projected.shape) for x in (terms, images)
+            )
+            return sky, projected - image
+
+        sky = torch.zeros_like(projected)
+        for order, (term, image) in enumerate(self._terms(projected, with_last_image=True)):
+            terms[order], images[order] = term.flatten(), cast(Tensor, image).flatten()
+            sky = sky + self.coefficients[order] * term
+            monitor.count_pass(sky)
+        sky, residual = combine(self.coefficients.double())
+        monitor.follow(sky, residual, limit=0)
+        if monitor.solution.status is Status.CONVERGED:
+            return sky, residual
+        products = terms @ images.T
+        scale = products.diagonal().clamp(min=np.finfo(float).tiny).rsqrt()
+        inverse = torch.linalg.pinv(scale * products * scale[:, None], rtol=1e-7, hermitian=True)
+        return combine(scale * (inverse @ (scale * (terms @ projected.flatten()))))
 
     def extra_repr(self) -> str:
         if not len(self.coefficients):
             return "coefficients not yet fitted"
         return f"coefficients=[{', '.join(f'{c:.3g}' for c in self.coefficients.tolist())}]"
+
+
+def _fit_to_steps(lengths: NDArray, sizes: NDArray) -> tuple[Tensor, float]:
+    """The c_m and λ, from each α and rᵀMr of a run of conjugate gradients.
+
+    The run tridiagonalises MA, and so shows where the timelines lie in its spectrum. The c_m give
+    the least χ² there. The run's own polynomial would too, but it can be wild between eigenvalues,
+    so a little weight is spread over the whole range.
+    """
+    lengths, turns = lengths[1:], (sizes[1:] / sizes[:-1])[:-1]
+    lanczos = np.diag(1 / lengths + np.r_[0, turns / lengths[:-1]])
+    eigenvalues, vectors = np.linalg.eigh(lanczos + np.diag(np.sqrt(turns) / lengths[:-1], k=-1))
+    ceiling, count = 1.05 * eigenvalues[-1], 4 * MAX_TERMS
+    points = np.r_[eigenvalues, ceiling * (chebyshev.chebpts1(count) + 1) / 2]
+    spread = np.full(count, SPREAD_WEIGHT * sizes[-1] / sizes[0] / count)
+    weights = np.sqrt(np.r_[vectors[0] ** 2 / eigenvalues.clip(1e-12), spread])
+    design = (
+        chebyshev.chebvander(2 * points / ceiling - 1, len(lengths) - 1)
+        * (points * weights)[:, None]
+    )
+    return torch.from_numpy(np.linalg.lstsq(design, weights)[0]), ceiling
 
 
 class _Monitor:
@@ -155,8 +182,10 @@ class _Monitor:
             power,
             callback,
         )
+        graph = inverse.graph
         self.initial = dot(projected, inverse.precondition(projected))
-        self.allowed = NOISE_SHARE * int(inverse.graph.patch.sum())
+        self.allowed = inverse.noise_share * int(graph.patch.sum())
+        self.judged = (graph.depth > JUDGED_DEPTH)[:, None]
         self.solution = Solution(torch.zeros_like(projected), Status.MAX_PASSES, 0)
 
     def count_pass(self, sky: Tensor) -> None:
@@ -172,27 +201,24 @@ class _Monitor:
         self.error = ErrorEstimate(inverse.amplification.item()) if fitted else ErrorEstimate()
         taken: list[tuple[float, float]] = []
         solution.status = Status.STALLED
-        for self.last in conjugate_gradients(inverse.graph, inverse.precondition, sky, residual):
-            step, error = self.last, self.error(self.last)
-            relative = (step.size / self.initial) ** 0.5 if self.initial else 0.0
-            solution.history.append(relative)
+        for step in conjugate_gradients(inverse.graph, inverse.precondition, sky, residual):
+            self.last, solution.sky = step, step.solution
+            solution.history.append(self._relative_residual(step))
             if taken:
                 self.count_pass(step.solution)
             taken.append((step.length, step.size))
-            if relative <= inverse.tolerance or error <= self.allowed * self._noise_level(step):
-                solution.status = Status.CONVERGED
-            elif solution.passes < limit:
-                continue
-            elif (
-                limit == inverse.max_passes
-                and relative <= FALLBACK_RESIDUAL
-                and error <= self.allowed
-            ):
-                solution.status = Status.CONVERGED
-            else:
-                solution.status = Status.MAX_PASSES
-            break
+            within_noise = self.error(step) <= self.allowed * self._noise_level(step)
+            converged = within_noise or solution.history[-1] <= inverse.tolerance
+            if converged or solution.passes >= limit:
+                solution.status = Status.CONVERGED if converged else Status.MAX_PASSES
+                break
         return taken
+
+    def _relative_residual(self, step: Step) -> float:
+        products = self.inverse.graph.by_map(step.residual * step.preconditioned).sum(
+            1, keepdim=True
+        )
+        return ((products.abs() * self.judged).sum().item() / (self.initial or 1)) ** 0.5
 
     def _noise_level(self, step: Step) -> float:
         """The reduced χ², but at most one: the noise in the data over the noise that W expects."""

@@ -47,6 +47,7 @@ Callback = Callable[[Solution], None]
 class Step(NamedTuple):
     solution: Tensor
     residual: Tensor
+    preconditioned: Tensor  # M r
     size: float  # rᵀ M r
     length: float  # α, how far this step went
     gain: float  # by how much it lowered the error's square eᵀ A e
@@ -62,7 +63,7 @@ def conjugate_gradients(
     """The start, then each step toward A x = b. It ends only when rounding leaves no way down."""
     direction = precondition(residual)
     size = dot(residual, direction)
-    yield Step(solution, residual, size, 0.0, 0.0)
+    yield Step(solution, residual, direction, size, 0.0, 0.0)
     while size > 0:
         image = normal(direction)
         curvature = dot(direction, image)
@@ -74,7 +75,7 @@ def conjugate_gradients(
         size = dot(residual, preconditioned)
         if not 0 <= size < float("inf"):
             return
-        yield Step(solution, residual, size, length, length * previous)
+        yield Step(solution, residual, preconditioned, size, length, length * previous)
         direction = preconditioned + size / previous * direction
 
 

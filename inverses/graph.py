@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from inverses.blocks import inverse_root
 from operators.base import Operator, constant
-from operators.bolometer import Bolometer
 from operators.fusion import fuse
 from operators.normal_matrix import coarse_matrix, pixel_blocks
 from operators.polarisation import HalfWavePlate, Polariser
@@ -131,32 +130,22 @@ class CoObservationGraph(nn.Module):
     def readouts(self) -> list[Readout]:
         """Rows of W^½ H, as far as each depends on one sample alone.
 
-        B is taken to smear only the plate's angle, and operators of other kinds are left out.
+        B, drifts and operators of other kinds are left out. Those only lower the weight of a mode,
+        so the preconditioner errs on the safe side.
         """
         projection = cast(Projection, self.observe[len(self.before) + 1])
         before = [self.embedding, *filter(is_structural, self.before)]
         after = [*filter(is_structural, self.after), self.white.root()]
         grid = next((m for m in self.after if isinstance(m, Polariser)), None)
+        plates = [m.phases().detach().numpy() for m in self.after if isinstance(m, HalfWavePlate)]
         with torch.no_grad():
             if grid is None:
                 cores = projection.stokes_readouts()
             else:
-                cores = [projection.readout(grid.response.detach().double().numpy(), self._plate())]
+                cores = [projection.readout(grid.response.detach().double().numpy(), *plates[:1])]
             space = projection.output_space.replace(stokes=None)
             fused = [fuse([*before, FusedProjection(core, space), *after])[0] for core in cores]
         return [cast(FusedProjection, operator).readout for operator in fused]
-
-    def _plate(self) -> NDArray:
-        phases = torch.tensor([1.0, 0.0])
-        for member in self.after:
-            if isinstance(member, HalfWavePlate):
-                phases = member.phases()
-            elif isinstance(member, Bolometer) and phases.ndim == 2:
-                pair = TimelineSpace(2, len(phases))
-                phases = Bolometer(pair, member.tau.mean(), member.period, member.edges[:-1])(
-                    phases.T
-                ).T
-        return phases.numpy()
 
     @cached_property
     def gain(self) -> float:

@@ -13,6 +13,9 @@ from inverses.two_level import TwoLevel
 from operators.base import Operator
 from operators.projection import Projection
 
+# This adds about one per cent to the map's error.
+NOISE_SHARE = 0.06
+
 
 class ProjectionInverse(Inverse):
     """P⁻¹ ≈ before · (HᵀWH)⁻¹ HᵀW · after, for H = after · P · before.
@@ -27,6 +30,8 @@ class ProjectionInverse(Inverse):
     operator: Projection
     #: For the forms that check their residual.
     tolerance, max_passes = 1e-5, 1000
+    #: The error eᵀAe allowed for each pixel of the patch, where noise gives one for each value.
+    noise_share = NOISE_SHARE
 
     def __init__(self, operator: Projection, graph: CoObservationGraph | None = None) -> None:
         super().__init__(operator)

@@ -48,6 +48,12 @@ class Operator(nn.Module):
         self.output_space = output_space or input_space
         self.symbol = self.symbol or type(self).__name__
 
+    def __init_subclass__(cls) -> None:
+        """A subclass with its own `forward` inherits nothing that was derived from its parent's."""
+        if "forward" in vars(cls):
+            for name in {"adjoint", "stages", "plain", "inverse_class"} - set(vars(cls)):
+                setattr(cls, name, vars(Operator)[name])
+
     def __call__(self, values: Any) -> Tensor:
         values = as_floats(values)
         self.input_space.batch_of(values)

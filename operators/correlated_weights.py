@@ -8,7 +8,7 @@ import torch
 from ducc0.fft import good_size
 from torch import Tensor
 
-from operators.base import LinearKernel, Operator, constant
+from operators.base import LinearKernel, constant
 from operators.spaces import TimelineSpace
 from operators.weights import WhiteWeights
 
@@ -73,11 +73,11 @@ class CorrelatedWeights(WhiteWeights):
             for start, stop in pairwise(space.scan_edges(starts).tolist())
         ]
 
-    def stages(self) -> list[Operator]:
-        return [self]
-
     def forward(self, values: Tensor) -> Tensor:
         return LinearKernel.apply(values, self._weigh, self._weigh)
+
+    def adjoint(self, values: Tensor) -> Tensor:
+        return self.forward(values)
 
     def _weigh(self, values: Tensor) -> Tensor:
         space = self.input_space

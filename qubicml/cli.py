@@ -65,6 +65,15 @@ def _stages(count: int) -> Iterator[Any]:
         yield lambda name, again=False: bar.update(task, description=name, advance=not again)
 
 
+def _check_outputs(outputs: list[Path | None], inputs: list[Path | None], overwrite: bool) -> None:
+    taken = {path.resolve(): "an input" for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(f"{path} is {taken[path.resolve()]}, and is not replaced")
+        taken[path.resolve()] = "another output"
+        require_writable(path, overwrite)
+
+
 def _acquisition(
     settings_file: Path, pointing: Path | None, calibration: Path | None
 ) -> "Acquisition":
@@ -122,7 +131,7 @@ def simulate(
     overwrite: Overwrite = False,
 ) -> None:
     """Observe a sky, and write the observation."""
-    require_writable(output, overwrite)
+    _check_outputs([output], [settings, pointing, *(sky or [])], overwrite)
     if sky and (pysm or r):
         raise InputError("--pysm and --r shape the built-in sky, so they cannot go with --sky")
     with _stages(5) as stage:
@@ -156,7 +165,7 @@ def import_(
     overwrite: Overwrite = False,
 ) -> None:
     """Join qubicsoft's settings, pointing and timelines into one observation."""
-    require_writable(output, overwrite)
+    _check_outputs([output], [settings, pointing, tod], overwrite)
     with _stages(4) as stage:
         stage("scan")
         acquisition = _acquisition(settings, pointing, calibration)
@@ -200,7 +209,9 @@ def reconstruct(
     network: Annotated[Path | None, Option(help="A saved network for this scan.")] = None,
     save_network: Annotated[Path | None, Option(help="Save the network here.")] = None,
     preconditioner: Annotated[Preconditioner, Option(help="For PCG.")] = Preconditioner.coverage,
-    tolerance: Annotated[float | None, Option(help="In place of the settings'.")] = None,
+    tolerance: Annotated[
+        float | None, Option(help="Solve to this residual, whatever the noise.")
+    ] = None,
     max_passes: Annotated[int | None, Option(help="In place of the settings'.")] = None,
     estimate_noise: Annotated[bool, Option("--estimate-noise", help="From the timelines.")] = False,
     prior: Annotated[
@@ -217,15 +228,8 @@ def reconstruct(
     overwrite: Overwrite = False,
 ) -> None:
     """Make maps, with their coverage and noise, from an observation."""
-    for path in filter(None, (output, save_network)):
-        require_writable(path, overwrite)
-        if any(
-            other and path.resolve() == other.resolve()
-            for other in (observation_file, *(prior or []))
-        ):
-            raise InputError(f"{path} is an input, and is not replaced")
-    if save_network and save_network.resolve() == output.resolve():
-        raise InputError("the maps and the network need different files")
+    inputs = [observation_file, network, *(prior or []), *map(Path, prior_noise or [])]
+    _check_outputs([output, save_network], inputs, overwrite)
     if network and (form or prior or estimate_noise):
         raise InputError(
             "--form, --prior and --estimate-noise go with a new network, not with --network"
@@ -241,7 +245,7 @@ def reconstruct(
         stage("reading")
         observation = qubicml.read_observation(observation_file)
         acquisition = observation.acquisition
-        limits = {"tolerance": tolerance, "max_passes": max_passes}
+        limits = {"tolerance": tolerance, "max_passes": max_passes, "noise_share": tolerance and 0}
         solver = acquisition.settings.replace(
             solver={k: v for k, v in limits.items() if v is not None}
         ).solver

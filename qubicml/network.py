@@ -100,14 +100,14 @@ class Network(Sequential):
 
     @property
     def solver(self) -> SolverSettings:
-        """The tolerance and the limit on passes."""
+        """When to stop."""
         return SolverSettings(
-            tolerance=self.unmixing.tolerance, max_passes=self.unmixing.max_passes
+            **{name: getattr(self.unmixing, name) for name in SolverSettings.model_fields}
         )
 
     @solver.setter
     def solver(self, limits: SolverSettings) -> None:
-        self.unmixing.tolerance, self.unmixing.max_passes = limits.tolerance, limits.max_passes
+        vars(self.unmixing).update(limits)
 
     def _probe(self) -> Tensor:
         """Noisy timelines of a sky with about the CMB's power, on the pixels seen alone."""

@@ -78,7 +78,7 @@ def solve_by_pcg(
     """PCG on the same equations as the network's, for a sky on the pixels seen."""
     graph, inverse = network.graph, network.unmixing
     timelines = torch.as_tensor(tod).reshape(network.input_space.shape)
-    limits = network.solver.model_dump() | {"callback": callback}
+    limits = network.solver.model_dump(exclude={"noise_share"}) | {"callback": callback}
     projected, _ = graph.back_project(timelines)
     if preconditioner == "coverage":
         scale = _jacobi_scale(network)

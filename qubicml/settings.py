@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -135,6 +136,14 @@ class ScanSettings(Section):
     plate_step_deg: Positive = 15
     plate_frequency_hz: Positive = 1
 
+    @field_validator("start", mode="before")
+    @classmethod
+    def _as_utc_text(cls, start: Any) -> Any:
+        """TOML reads a date without quotes as a date."""
+        if isinstance(start, datetime) and start.tzinfo:
+            start = start.astimezone(UTC).replace(tzinfo=None)
+        return str(start) if isinstance(start, date) else start
+
 
 class NoiseSettings(Section):
     simulate: bool = True
@@ -157,6 +166,7 @@ class NoiseSettings(Section):
 class SolverSettings(Section):
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     max_passes: Annotated[int, Field(ge=1)] = 1000
+    noise_share: NonNegative = 0.06
 
 
 class Settings(Section):

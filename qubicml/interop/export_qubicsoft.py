@@ -28,10 +28,7 @@ def describe(acquisition: Any) -> tuple[dict, dict, dict]:
     """The settings, pointing and hardware of a `QubicAcquisition` or a `QubicInstrumentType`."""
     parts = getattr(acquisition, "subacqs", [acquisition])
     first, instruments = parts[0], [part.instrument for part in parts]
-    if (
-        len(first.sampling) != first.sampling.comm.allreduce(len(first.sampling))
-        or first.comm.size > 1
-    ):
+    if first.comm.size > 1:
         raise ValueError("export the acquisition from a run with one MPI process")
     settings = _settings(first)
     if parts[0] is not acquisition:

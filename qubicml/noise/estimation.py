@@ -86,6 +86,15 @@ def _common_mode(values: NDArray, valid: NDArray, weight: NDArray) -> tuple[NDAr
 
     common = mode(np.ones_like(weight))
     coupling = values @ common / (valid @ common**2).clip(1e-30)
+    # Keep only as much of their scatter as their own errors do not explain.
+    scatter = np.square(coupling - 1)
+    errors = (
+        np.square(values - coupling[:, None] * common).sum(-1)
+        / valid.sum(-1)
+        / (valid @ common**2).clip(1e-30)
+    )
+    real = max(scatter.mean() - 2 * errors.mean(), 0)
+    coupling = 1 + (coupling - 1) * real / (real + errors).clip(1e-30)
     coupling /= np.sqrt(np.mean(coupling**2)) or 1
     return coupling, mode(coupling)
 

@@ -1,0 +1,179 @@
+import re
+import resource
+import subprocess
+import sys
+
+import h5py
+import healpy
+import numpy as np
+import pytest
+from astropy.io import fits
+
+import qubicml
+from qubicml import cli
+
+SETTINGS = """
+[instrument]
+config = "TD"
+[sky]
+nside = 32
+[scan]
+pointings = 400
+seed = 1
+[noise]
+years = 3
+"""
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, capsys):
+    """Call the command in `tmp_path`, and return its exit status or error, and its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["qubicml", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def observed(run, tmp_path):
+    (tmp_path / "settings.toml").write_text(SETTINGS)
+    sky = qubicml.simulate_sky(32, seed=0)
+    healpy.write_map("sky.fits", sky, column_units="uK_CMB", dtype=float)
+    assert (
+        run(
+            "simulate",
+            "settings.toml",
+            "--sky",
+            "sky.fits",
+            "--presmoothed",
+            "--seed",
+            1,
+            "-o",
+            "obs.h5",
+        )[0]
+        == 0
+    )
+    return sky
+
+
+@pytest.mark.parametrize("method", ["network", "pcg"])
+def test_the_main_job(run, reference, method):
+    folder = reference / "fi150_mapmaking"
+    inputs = (
+        folder / "settings.dict",
+        "--pointing",
+        folder / "pointing.h5",
+        "--tod",
+        folder / "tod.h5",
+    )
+    assert run("import", *inputs, "-o", "obs.h5")[0] == 0
+    status, output = run(
+        "reconstruct", "obs.h5", *(["--method", "pcg"] * (method == "pcg")), "-o", "maps.fits"
+    )
+    assert status == 0 and "converged" in output
+    assert method == "pcg" or fits.getval("maps.fits", "PASSES", 1) <= 10
+    with h5py.File(folder / "expected.h5") as expected:
+        coverage, theirs = expected["coverage_s"][()][None], expected["pcg_map"][()]
+    sky, patch = qubicml.read_sky(folder / "sky_0.fits"), coverage > 0.1 * coverage.max()
+    ours = qubicml.rms_error(healpy.read_map("maps.fits", (0, 1, 2)), sky, patch)
+    np.testing.assert_allclose(ours, qubicml.rms_error(theirs, sky, patch), rtol=0.05)
+
+
+@pytest.mark.parametrize("case", ["td150_sweep", "dual_band"])
+def test_simulate_gives_qubicsofts_timelines_and_they_reconstruct(run, reference, case):
+    folder = reference / case
+    skies = [word for path in sorted(folder.glob("sky_*.fits")) for word in ("--sky", path)]
+    options = "--pointing", folder / "pointing.h5", "--noiseless", "--presmoothed"
+    assert run("simulate", folder / "settings.dict", *skies, *options, "-o", "obs.h5")[0] == 0
+    with h5py.File("obs.h5") as ours, h5py.File(folder / "expected.h5") as theirs:
+        expected = theirs["tod"][()].astype(float)
+        assert np.mean(np.abs(ours["tod"][()] - expected) < 1e-5 * expected.std()) >= 0.999
+    assert run("reconstruct", "obs.h5", "-o", "maps.fits")[0] == 0
+    assert fits.getval("maps.fits", "NBANDS") == len(skies) // 2
+
+
+def test_a_saved_network_is_reused(run, observed):
+    assert run("reconstruct", "obs.h5", "--save-network", "net.h5", "-o", "first.fits")[0] == 0
+    assert run("reconstruct", "obs.h5", "--network", "net.h5", "-o", "again.fits")[0] == 0
+    first, again = (healpy.read_map(name, (0, 1, 2)) for name in ("first.fits", "again.fits"))
+    np.testing.assert_allclose(again, first, rtol=1e-3, atol=0.05)
+
+
+def test_options_that_change_the_solve(run, observed):
+    assert run("reconstruct", "obs.h5", "-o", "plain.fits")[0] == 0
+    assert run("reconstruct", "obs.h5", "--estimate-noise", "-o", "estimated.fits")[0] == 0
+    prior = "--prior", "sky.fits", "--prior-noise", "1,1"
+    assert run("reconstruct", "obs.h5", *prior, "-o", "prior.fits")[0] == 0
+    status, output = run("reconstruct", "obs.h5", "--form", "minimum-error", "-o", "filtered.fits")
+    assert status == 0 and "signal kept" in output
+    assert 0 < fits.getval("filtered.fits", "TFE0", 1) < 1
+
+    coverage = healpy.read_map("plain.fits", 3)
+    patch = coverage[None] > 0.1 * coverage.max()
+    plain, estimated, helped, filtered = (
+        qubicml.rms_error(healpy.read_map(f"{name}.fits", (0, 1, 2)), observed, patch)[0]
+        for name in ("plain", "estimated", "prior", "filtered")
+    )
+    np.testing.assert_allclose(estimated, plain, rtol=0.05)
+    assert (helped < 0.01 * plain).all()
+    assert filtered[1] < 0.5 * plain[1]
+
+
+def test_a_solve_that_does_not_converge_says_so(run, observed):
+    status, output = run("reconstruct", "obs.h5", "--max-passes", 2, "-o", "maps.fits")
+    assert status == cli.NOT_CONVERGED and "not converged" in output
+    assert "limit" in fits.getval("maps.fits", "STATUS", 1)
+
+
+def test_mistakes_get_one_line_and_lose_nothing(run, observed, tmp_path):
+    (tmp_path / "cut.h5").write_bytes((tmp_path / "obs.h5").read_bytes()[:5000])
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    causes = {
+        "reconstruct obs.h5 -o sky.fits": "sky.fits exists",
+        "reconstruct obs.h5 -o obs.h5 --overwrite": "is an input",
+        "simulate settings.toml --sky sky.fits -o sky.fits --overwrite": "is an input",
+        "reconstruct obs.h5 -o nowhere/maps.fits": "folder",
+        "reconstruct cut.h5 -o maps.fits": "cut.h5: .*truncated",
+        "reconstruct none.h5 -o maps.fits": "none.h5: no such file",
+        "reconstruct obs.h5 --network obs.h5 -o maps.fits": "not a qubicml network",
+        "reconstruct obs.h5 --prior sky.fits -o maps.fits": "--prior-noise",
+        "reconstruct obs.h5 --tolerance 5 -o maps.fits": "tolerance",
+        "simulate settings.toml --sky sky.fits --sky sky.fits -o new.h5": "give 1 of shape",
+        "import settings.toml --pointing obs.h5 --tod obs.h5 -o new.h5": "obs.h5: the pointing has no azimuth",
+    }
+    for command, cause in causes.items():
+        message, _ = run(*command.split())
+        assert re.fullmatch(f"error: .*{cause}.*", message), command
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("command", ["reconstruct obs.h5", "simulate settings.toml --sky sky.fits"])
+def test_a_failed_write_leaves_the_earlier_result(observed, tmp_path, command):
+    (tmp_path / "result").write_text("earlier")
+    before = set(tmp_path.iterdir())
+    done = subprocess.run(
+        [sys.executable, "-m", "qubicml", *command.split(), "-o", "result", "--overwrite"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert (
+        done.stderr.startswith("error: result could not be written")
+        and done.stderr.count("\n") == 1
+    )
+    assert set(tmp_path.iterdir()) == before and (tmp_path / "result").read_text() == "earlier"
+
+
+def test_help_does_not_import_the_library():
+    script = "import sys, qubicml.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(qubicml, name) is not None for name in qubicml.__all__)

@@ -1,0 +1,197 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import healpy
+import numpy as np
+import pytest
+import torch
+from astropy import units
+from astropy.io import fits
+from conftest import ROOT, make_acquisition, random_sky, relative_error
+
+import qubicml
+from qubicml.files.atomic import replacing
+from qubicml.simulation import smooth
+
+STORED = ROOT / "tests" / "stored"
+
+
+@pytest.fixture(scope="module")
+def sky():
+    return healpy.smoothing(np.random.default_rng(0).standard_normal((3, 3072)), fwhm=0.5, lmax=16)
+
+
+def write_sky(path, values, unit="uK_CMB", **options):
+    healpy.write_map(path, values, column_units=unit, dtype=float, overwrite=True, **options)
+    return path
+
+
+class TestSkyFiles:
+    def test_one_sky_in_every_convention(self, tmp_path, sky):
+        at_150 = units.thermodynamic_temperature(150 * units.GHz, 2.7255 * units.K)
+        in_mjy = (sky * units.uK).to(units.MJy / units.sr, at_150)
+        in_rj = in_mjy.to_value(units.mK, units.brightness_temperature(150 * units.GHz))
+        equatorial = healpy.Rotator(coord="GC").rotate_map_alms(sky, use_pixel_weights=False)
+        files = [
+            write_sky(tmp_path / "nested.fits", healpy.reorder(sky, r2n=True), nest=True),
+            write_sky(tmp_path / "kelvin.fits.gz", sky * 1e-6, "K_CMB"),
+            write_sky(tmp_path / "wmap.fits", sky * 1e-3, "mK, thermodynamic"),
+            write_sky(tmp_path / "flux.fits", in_mjy.value, "MJy/sr", extra_header=[("FREQ", 150)]),
+            write_sky(tmp_path / "rj.fits", in_rj, "mK_RJ", extra_header=[("FREQ", "150 GHz")]),
+            write_sky(
+                tmp_path / "iau.fits", sky * [[1], [1], [-1]], extra_header=[("POLCCONV", "IAU")]
+            ),
+            write_sky(tmp_path / "equatorial.fits", equatorial, coord="C"),
+            write_sky(tmp_path / "partial.fits", sky, partial=True),
+            write_sky(tmp_path / "finer.fits", healpy.ud_grade(sky, 32)),
+        ]
+        for path in files:
+            assert relative_error(qubicml.read_sky(path, 16)[1:], sky[1:]) < 1e-3, path.name
+
+    def test_intensity_with_hits_is_unpolarised(self, tmp_path, sky):
+        path = write_sky(
+            tmp_path / "a.fits", sky[:2], ["uK", "counts"], column_names=["TEMPERATURE", "N_OBS"]
+        )
+        np.testing.assert_array_equal(qubicml.read_sky(path), sky * [[1], [0], [0]])
+
+    def test_refusals(self, tmp_path, sky):
+        bare = write_sky(tmp_path / "bare.fits", sky, None)
+        np.testing.assert_allclose(qubicml.read_sky(bare, unit="mK"), 1e3 * sky)
+        fits.BinTableHDU.from_columns([fits.Column("T", "E", "uK", array=np.ones(3000))]).writeto(
+            tmp_path / "odd.fits"
+        )
+        (tmp_path / "cut.fits").write_bytes(bare.read_bytes()[:20_000])
+        causes = {
+            bare: "--unit",
+            tmp_path / "odd.fits": "3000 values",
+            tmp_path / "cut.fits": "truncated",
+            tmp_path / "none.fits": "no such file",
+            write_sky(tmp_path / "rj.fits", sky, "K_RJ"): "needs a frequency",
+            write_sky(
+                tmp_path / "qu.fits", sky[1:], column_names=["Q_STOKES", "U_STOKES"]
+            ): "not I, Q and U",
+            write_sky(tmp_path / "coarse.fits", sky): "16 is coarser than the 32",
+        }
+        for path, cause in causes.items():
+            with pytest.raises(qubicml.InputError, match=f"{path.name}: .*{cause}"):
+                qubicml.read_sky(path, 32)
+
+    def test_holes_neither_spread_nor_pull_their_edges_down(self, small):
+        sky = np.full((1, 1, 12288), 5.0)
+        sky[..., :3000] = np.nan
+        smoothed = smooth(sky, 32, 0.1)
+        np.testing.assert_allclose(smoothed, sky)
+        holed = random_sky(small)
+        holed[0, small.table.pixels[:4]] = qubicml.UNSEEN
+        with pytest.raises(qubicml.InputError, match="no value in 4 of"):
+            qubicml.observe(small, holed)
+
+
+def test_pointing_as_qubicsofts_scheduler_writes_it(tmp_path):
+    with h5py.File(tmp_path / "p.h5", "w") as file:
+        file.update(
+            azimuth=[1, 2, 3], elevation=[-5, 50, 95], angle_hwp=[0, 15, 30], time=[0, 0.5, 1]
+        )
+        file.attrs.update(
+            date_obs='"2023-10-05 03:00:00.000"', latitude=-20, longitude=3, fix_az=False
+        )
+    pointing = qubicml.read_pointing(tmp_path / "p.h5")
+    assert (pointing.start, pointing.period, pointing.latitude) == (
+        "2023-10-05 03:00:00.000",
+        0.5,
+        -20,
+    )
+    assert not pointing.pitch.any()
+    with h5py.File(tmp_path / "p.h5", "a") as file:
+        del file["azimuth"]
+        file["azimuth"] = [1, np.nan, 3]
+    with pytest.raises(qubicml.InputError, match="p.h5: azimuth has 1 values that are not finite"):
+        qubicml.read_pointing(tmp_path / "p.h5")
+
+
+def test_maps_are_read_by_healpy(tmp_path):
+    acquisition = make_acquisition(instrument={"type": "MB", "sub_bands": 2, "maps": 2})
+    maps = qubicml.reconstruct(
+        qubicml.observe(acquisition, random_sky(acquisition), presmoothed=True, seed=0)
+    )
+    qubicml.write_maps(tmp_path / "maps.fits", maps)
+    for band in range(2):
+        columns, header = healpy.read_map(tmp_path / "maps.fits", None, hdu=band + 1, h=True)
+        expected = [*maps.sky[band], maps.coverage[band], *maps.sigma[band], maps.inseparable[band]]
+        np.testing.assert_allclose(columns[:8], expected, rtol=1e-6)
+        assert dict(header)["FWHM"] == pytest.approx(maps.bands[band].fwhm_deg)
+    between = fits.getdata(tmp_path / "maps.fits", 1)["COV_Q_BAND1"].ravel()
+    np.testing.assert_allclose(between, maps.band_covariance(1)[0, 1], rtol=1e-6)
+    assert np.array_equal(
+        np.isnan(qubicml.read_sky(tmp_path / "maps.fits", band=1)), maps.sky[1] == qubicml.UNSEEN
+    )
+
+
+@pytest.mark.parametrize("form", ["unbiased", "paper", "minimum-error"])
+def test_a_saved_network_gives_the_same_maps(tmp_path, small, small_observation, form):
+    prior = qubicml.external_prior(small, random_sky(small), 50.0)
+    network = qubicml.Network(small, form, prior=prior)
+    network["T"].operator.factor *= 0.9
+    qubicml.save_network(tmp_path / "network.h5", network)
+    qubicml.write_observation(tmp_path / "observation.h5", small_observation)
+    loaded = qubicml.load_network(tmp_path / "network.h5")
+    found = loaded.reconstruct(qubicml.read_observation(tmp_path / "observation.h5"))
+    expected = network.reconstruct(small_observation)
+    np.testing.assert_allclose(found.sky, expected.sky, rtol=1e-4, atol=1e-3)
+    np.testing.assert_allclose(found.sigma, expected.sigma, rtol=1e-6)
+    assert found.noise_passes == 0
+
+
+def test_a_network_with_other_modules_needs_them_to_load(tmp_path, small):
+    choice = {"B": qubicml.ContinuousBolometerInverse}
+    qubicml.save_network(tmp_path / "network.h5", qubicml.Network(small, **choice))
+    with pytest.raises(qubicml.InputError, match="ContinuousBolometerInverse"):
+        qubicml.load_network(tmp_path / "network.h5")
+    assert not qubicml.load_network(tmp_path / "network.h5", **choice)["B"].exact
+
+
+def test_version_1_files_open(tmp_path):
+    observation = qubicml.read_observation(STORED / "observation_v1.h5")
+    assert observation.flagged == 3 and observation.noise.knee.all()
+    maps = qubicml.load_network(STORED / "network_v1.h5").reconstruct(observation)
+    stored = np.array(
+        [qubicml.read_sky(STORED / "maps_v1.fits.gz", band=band) for band in range(2)]
+    )
+    assert np.array_equal(np.isnan(stored), maps.sky == qubicml.UNSEEN)
+    assert np.nanmax(np.abs(stored - maps.sky) / maps.sigma) < 0.3
+
+    shutil.copy(STORED / "observation_v1.h5", tmp_path / "newer.h5")
+    with h5py.File(tmp_path / "newer.h5", "a") as file:
+        file.attrs["format_version"] = 99
+    with pytest.raises(qubicml.InputError, match="version 99 needs a newer"):
+        qubicml.read_observation(tmp_path / "newer.h5")
+
+
+def test_pickled_timelines_are_not_loaded(tmp_path, small):
+    np.save(tmp_path / "tod.npy", np.array([torch.ones(1)], dtype=object))
+    with pytest.raises(qubicml.InputError, match="tod.npy"):
+        qubicml.import_timelines(tmp_path / "tod.npy", small)
+
+
+class TestAtomicWrites:
+    def test_an_interrupted_write_leaves_the_old_file(self, tmp_path):
+        (tmp_path / "out").write_text("old")
+        with (
+            pytest.raises(KeyboardInterrupt),
+            replacing(tmp_path / "out", overwrite=True) as temporary,
+        ):
+            temporary.write_text("half")
+            raise KeyboardInterrupt
+        assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out", "old")]
+
+    def test_four_writers_leave_one_whole_file(self, tmp_path):
+        def write(letter):
+            with replacing(tmp_path / "out", overwrite=True) as temporary:
+                temporary.write_text(letter * 10**6)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(write, "abcd"))
+        assert [
+            path.read_text() in {letter * 10**6 for letter in "abcd"} for path in tmp_path.iterdir()
+        ] == [True]
