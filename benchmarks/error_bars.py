@@ -18,7 +18,9 @@ def main():
     parser.add_argument("job", nargs="?", choices=JOBS, default="4-maps")
     parser.add_argument("--draws", type=int, default=100)
     arguments = parser.parse_args()
-    acquisition = qubicml.Acquisition(COMMON.replace(**JOBS[arguments.job]))
+    acquisition = qubicml.Acquisition(
+        COMMON.replace(instrument={"spectrum": "linear"}).replace(**JOBS[arguments.job])
+    )
     sky = qubicml.simulate_sky(
         acquisition.sky_space.nside, acquisition.instrument.frequencies, seed=31
     )

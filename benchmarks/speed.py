@@ -22,7 +22,11 @@ from baseline import Baseline
 
 import qubicml
 
-COMMON = qubicml.Settings(scan={"seed": 11, "astrometry": "qubicsoft"}, noise={"years": 3})
+COMMON = qubicml.Settings(
+    instrument={"spectrum": "flat"},
+    scan={"seed": 11, "astrometry": "qubicsoft"},
+    noise={"years": 3},
+)
 SWEEP = {"kind": "sweep", "duration_h": 5, "period_s": 1.8, "start": "2016-01-01 18:00:00"}
 JOBS = {
     "standard": {"sky": {"nside": 256}, "scan": {"pointings": 10_000}},

@@ -6,7 +6,7 @@ from torch import Tensor
 from inverses.base import Inverse, inverts
 from operators.base import Operator
 from operators.polarisation import HalfWavePlate, Polariser
-from operators.regrouping import BandSum, Embedding, SubBands
+from operators.regrouping import BandSum, Embedding, SubBands, mix_bands
 from operators.scalings import Scaling
 
 
@@ -75,8 +75,8 @@ class BandSumPseudoInverse(Inverse):
 
 
 @inverts(SubBands, Embedding)
-class CopyPseudoInverse(Inverse):
-    """The mean of the copies that S or E made of each value."""
+class SpreadPseudoInverse(Inverse):
+    """For S and E: the maps that best fit the sub-bands, or the values on the listed pixels."""
 
     exact = False
 
@@ -84,4 +84,6 @@ class CopyPseudoInverse(Inverse):
         return previous is self.operator
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.operator.adjoint(values) / getattr(self.operator, "copies", 1)
+        if isinstance(self.operator, SubBands):
+            return mix_bands(torch.linalg.pinv(self.operator.mixing), values)
+        return self.operator.adjoint(values)

@@ -25,12 +25,14 @@ from inverses.graph import CoObservationGraph
 from inverses.projection import ProjectionInverse
 from operators.projection import Projection
 
-MAX_TERMS = 16
+MAX_TERMS = 18
 # In the fit, the weight of the whole spectrum, relative to the residual that the filter leaves.
 SPREAD_WEIGHT = 1.0
 # The residual is judged on pixels deeper than this. Those seen a few times hold modes that take
 # thousands of passes, and that the patch hardly feels.
 JUDGED_DEPTH = 0.01
+# Once the other pixels hold most of the residual, the error is taken as this many times the judged.
+JUDGED_MARGIN = 3
 
 
 @inverts(Projection)
@@ -203,22 +205,25 @@ class _Monitor:
         solution.status = Status.STALLED
         for step in conjugate_gradients(inverse.graph, inverse.precondition, sky, residual):
             self.last, solution.sky = step, step.solution
-            solution.history.append(self._relative_residual(step))
+            judged = self._judged_size(step)
+            solution.history.append((judged / (self.initial or 1)) ** 0.5)
             if taken:
                 self.count_pass(step.solution)
             taken.append((step.length, step.size))
-            within_noise = self.error(step) <= self.allowed * self._noise_level(step)
+            error = min(self.error(step), JUDGED_MARGIN * self.error.amplification * judged)
+            within_noise = error <= self.allowed * self._noise_level(step)
             converged = within_noise or solution.history[-1] <= inverse.tolerance
             if converged or solution.passes >= limit:
                 solution.status = Status.CONVERGED if converged else Status.MAX_PASSES
                 break
         return taken
 
-    def _relative_residual(self, step: Step) -> float:
+    def _judged_size(self, step: Step) -> float:
+        """The part of rᵀMr on the pixels that are judged."""
         products = self.inverse.graph.by_map(step.residual * step.preconditioned).sum(
             1, keepdim=True
         )
-        return ((products.abs() * self.judged).sum().item() / (self.initial or 1)) ** 0.5
+        return (products.abs() * self.judged).sum().item()
 
     def _noise_level(self, step: Step) -> float:
         """The reduced χ², but at most one: the noise in the data over the noise that W expects."""

@@ -15,8 +15,8 @@ from inverses.graph import CoObservationGraph
 DEPTHS = (0.005, 0.02, 0.06, 0.15, 0.35, 0.6, 1.0)
 # Relative errors in the variance: from stopping a solve, and from the randomness of the probes.
 SOLVE_ERROR = 0.02
-PROBE_ERROR = 0.04
-MAX_PROBES = 12
+PROBE_ERROR = 0.06
+MAX_PROBES = 8
 MAX_PASSES = 200
 
 

@@ -20,7 +20,8 @@ def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
     if len(plan) > 1 or not isinstance(plan[0], FusedNormal):
         raise ValueError("the graph can be written out only when each sample is read by itself")
     (readout,), stokes = graph.readouts, len(graph.space.stokes)
-    per_row = readout.table.index.shape[-1] // readout.gains.shape[-1] * len(readout.maps) * stokes
+    bands = len(readout.mixing)
+    per_row = readout.table.index.shape[-1] // readout.gains.shape[-1] * bands * stokes
     rows = math.prod(readout.timeline_shape)
     if rows * (per_row / readout.planes) ** 2 > MAX_PAIRS:
         raise MemoryError(f"{rows:,} samples are too many to write their graph out")
@@ -35,16 +36,13 @@ def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
     count = graph.space.axes["pixel"]
     position = np.full(12 * graph.space.nside**2, -1)
     position[graph.space.pixel_numbers] = np.arange(count)
-    first = (readout.maps * stokes + np.arange(stokes)[:, None]) * count
+    first = (np.arange(bands) * stokes + np.arange(stokes)[:, None]) * count
     columns = first[:, :, None, None, None] + position[pixels].clip(0)
-    lines = (
-        np.arange(rows)
-        .reshape(readout.timeline_shape)
-        .repeat(len(readout.maps) // readout.planes, 0)
-    )
+    lines = np.arange(rows).reshape(readout.timeline_shape).repeat(bands // readout.planes, 0)
     places = np.broadcast_to(lines[..., None], values.shape).ravel(), columns.ravel()
     values = (values * (position[pixels] >= 0)).ravel()
-    pointing = sparse.csr_array((values, places), shape=(rows, math.prod(graph.space.shape)))
+    pointing = sparse.csr_array((values, places), shape=(rows, bands * stokes * count))
+    pointing = pointing @ sparse.kron(readout.mixing, sparse.eye_array(stokes * count), "csr")
     mask = np.ones(rows) if graph.white.mask is None else graph.white.mask.numpy().ravel()
     return (pointing.T @ sparse.diags_array(mask.astype(float)) @ pointing).tocsr()
 

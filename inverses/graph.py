@@ -53,7 +53,8 @@ def is_structural(operator: Operator) -> bool:
 class CoObservationGraph(nn.Module):
     """A = HᵀWH + Π on the pixels seen, for H = after · P · before and a prior's weights Π.
 
-    Vectors are float64 tensors in `space`, and passes over the samples run in `precision`.
+    Vectors are float64 tensors in `space`, and passes over the samples run in `precision`: that of
+    the latest timelines, unless it is fixed.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class CoObservationGraph(nn.Module):
             self.weights if isinstance(self.weights, WhiteWeights) else WhiteWeights(timelines)
         )
         self.normal = Sequential(self.observe, self.weights, self.observe.T)
-        self.precision = torch.float32
+        self.precision, self.fixed_precision = torch.float32, False
         self.prior_weights, self.prior_sky = self._on_pixels(prior) if prior else (None, None)
 
     def _on_pixels(self, prior: Prior) -> tuple[Tensor, Tensor]:
@@ -104,6 +105,8 @@ class CoObservationGraph(nn.Module):
 
     def back_project(self, timelines: Tensor) -> tuple[Tensor, float]:
         """b = HᵀW d + Π m, and the χ² of an empty sky."""
+        if not self.fixed_precision:
+            self.precision = timelines.dtype
         size = _largest(timelines) / self.white.sigma.min().item()
         if not np.isfinite(size):
             raise ValueError(
@@ -156,9 +159,7 @@ class CoObservationGraph(nn.Module):
     @cached_property
     def groups(self) -> int:
         """Into how many equal runs the maps fall that no sample joins, such as two focal planes."""
-        readout = self.readouts[0]
-        by_plane = readout.maps.reshape(readout.planes, -1)
-        return readout.planes if (by_plane[1:, 0] > by_plane[:-1, -1]).all() else 1
+        return self.readouts[0].group_of_plane[0]
 
     def by_pixel(self, sky: Tensor) -> Tensor:
         """A vector as (..., group, pixel, m), where m counts a group's maps and Stokes parameters."""
@@ -178,8 +179,8 @@ class CoObservationGraph(nn.Module):
         for readout in self.readouts:
             flags = None if mask is None else mask.float().reshape(readout.timeline_shape).numpy()
             unit = readout.replace(gains=readout.gains / self.gain)
-            for plane in range(readout.planes):
-                groups[plane % self.groups].append(part(unit, plane, flags, *arguments))
+            for plane, group in enumerate(readout.group_of_plane[1]):
+                groups[group].append(part(unit, plane, flags, *arguments))
         return torch.stack([reduce(Tensor.add_, parts) for parts in groups])
 
     def coarse_matrices(self, nodes: NDArray, shares: NDArray, rows: int) -> Tensor:

@@ -60,15 +60,14 @@ def read_through_polariser(projection: Operator, plate: Operator, grid: Operator
 
 
 def absorb_previous(previous: Operator, fused: Operator) -> Replacement:
-    """A scaling of each band, the copy to sub-bands, and the choice of pixels."""
+    """A scaling of each band, the spread to sub-bands, and the choice of pixels."""
     if not isinstance(fused, FusedProjection):
         return None
     readout = fused.readout
     if _foldable(previous, Scaling) and previous.varies_with <= {"band"}:
-        factor = np.broadcast_to(_by_band_and_detector(previous), (readout.sky.bands or 1, 1))
-        readout = readout.replace(gains=readout.gains * factor[readout.maps])
+        readout = readout.fed(_by_band_and_detector(previous).ravel())
     elif _foldable(previous, SubBands):
-        readout = readout.replace(maps=readout.maps // previous.copies)
+        readout = readout.replace(mixing=readout.mixing @ previous.mixing.detach().double().numpy())
     elif not _foldable(previous, Embedding):
         return None
     return [FusedProjection(readout.replace(sky=previous.input_space), fused.output_space)]

@@ -21,7 +21,7 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 def pixel_blocks(readout: Readout, plane: int, mask: NDArray | None) -> Tensor:
     """Σ mask · h hᵀ within each of the sky's pixels, as (pixel, m, m) in float64."""
     rows, weights = _rows(readout, plane, mask)
-    table, maps, stokes = readout.table, rows.maps[-1] + 1, len(readout.sky.stokes)
+    table, maps, stokes = readout.table, rows.mixing.shape[1], len(readout.sky.stokes)
 
     def work(samples: NDArray) -> Tensor:
         scratch = tile_scratch(rows)[0], _terms(rows, len(table.pixels) * maps, taps=1)
@@ -49,7 +49,7 @@ def coarse_matrix(
     """
     rows, weights = _rows(readout, plane, mask)
     table, stokes, taps = readout.table, len(readout.sky.stokes), nodes.shape[1]
-    slots = (nodes.max() + 1) * (rows.maps[-1] + 1)
+    slots = (nodes.max() + 1) * rows.mixing.shape[1]
     in_sky, in_table = readout.pixel_pairs()
     spread = (
         np.zeros((len(table.pixels), taps), np.uint32),
@@ -70,10 +70,8 @@ def coarse_matrix(
         spread[0][rows.index[0, picks["sample"], entries + peak], 0].astype(np.int64)
         for peak in (0, min(table.taps, len(rows.peaks) - 1))
     )
-    half = _total(in_threads(work, picks[np.argsort(first * slots + second)]))[
-        ..., :stokes, :stokes
-    ]
-    half = half.transpose(1, 2).reshape(slots * stokes, -1)
+    half = _total(in_threads(work, picks[np.argsort(first * slots + second)]))
+    half = half[..., :stokes, :stokes].transpose(1, 2).reshape(slots * stokes, -1)
     return half + half.T
 
 
@@ -98,7 +96,7 @@ def _rows(readout: Readout, plane: int, mask: NDArray | None) -> tuple[Rows, NDA
 
 
 def _terms(rows: Rows, slots: int, taps: int) -> Terms:
-    most = len(rows.maps) * len(rows.peaks) * taps
+    most = rows.mixing.size * len(rows.peaks) * taps
     return Terms(
         np.zeros(most, np.uint32), np.zeros(LANES * most, np.float32), np.zeros(slots, np.uint32)
     )

@@ -50,7 +50,7 @@ class Projection(Operator):
             response=np.broadcast_to(np.reshape(response, (2, -1)), (2, detectors)),
             plate=np.broadcast_to(plate, (self.output_space.samples, 2)),
             gains=np.ones((bands, detectors)),
-            maps=np.arange(bands),
+            mixing=np.eye(bands),
             planes=bands,
         )
 

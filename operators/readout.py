@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -24,7 +25,7 @@ HITS_BETWEEN_FLUSHES = 1024
 
 @dataclass(frozen=True, eq=False)
 class Readout:
-    """d[plane, detector, t] = Σ_band gain Σ_peak w (r_I I + r_P Q″), on the map of each band."""
+    """d[plane, detector, t] = Σ_band gain Σ_peak w (r_I I + r_P Q″), on each sub-band's sky."""
 
     table: PeakTable
     sky: SkySpace
@@ -32,7 +33,7 @@ class Readout:
     response: NDArray  # (2, detector): r_I, r_P
     plate: NDArray  # (sample, 2): cos 4φ, sin 4φ
     gains: NDArray  # (sub-band, detector)
-    maps: NDArray  # (sub-band,): the map that feeds each
+    mixing: NDArray  # (sub-band, map): each sub-band's sky as a sum of maps
     planes: int  # consecutive sub-bands are added in this many groups
 
     def replace(self, **changes: Any) -> Self:
@@ -43,8 +44,14 @@ class Readout:
         by_plane = self.gains.reshape(self.planes, -1, self.gains.shape[-1])
         return self.replace(gains=(by_plane * factor[:, None]).reshape(self.gains.shape))
 
+    def fed(self, factor: NDArray) -> Self:
+        """With each of its maps multiplied by `factor`, which goes into the gains as far as it can."""
+        scale = np.abs(factor * (self.mixing != 0)).max(1, keepdims=True)
+        mixing = np.divide(self.mixing * factor, scale, out=self.mixing.copy(), where=scale > 0)
+        return self.replace(gains=self.gains * scale, mixing=mixing)
+
     def differs_only_in_gain(self, other: Self) -> bool:
-        arrays = "peak_weights", "response", "plate", "maps"
+        arrays = "peak_weights", "response", "plate", "mixing"
         return (
             self.table is other.table
             and (self.sky, self.planes) == (other.sky, other.planes)
@@ -55,14 +62,26 @@ class Readout:
     def timeline_shape(self) -> tuple[int, int, int]:
         return self.planes, self.gains.shape[-1], len(self.plate)
 
+    @cached_property
+    def group_of_plane(self) -> tuple[int, NDArray]:
+        """The most equal runs that the maps fall into with no plane joining two, and each plane's."""
+        maps = self.mixing.shape[1]
+        for groups in range(maps, 0, -1):
+            if maps % groups == 0:
+                seen = self.mixing.reshape(self.planes, -1, groups, maps // groups).any((1, 3))
+                if (seen.sum(1) == 1).all():
+                    break
+        return groups, seen.argmax(1)
+
     def by_plane(self, dtype: DTypeLike) -> Iterator[tuple[slice, slice, Rows]]:
-        """For each focal plane: its sub-bands, the maps that it sees, and its kernel's rows."""
-        table, count = self.table, len(self.maps) // self.planes
+        """For each focal plane: its sub-bands, the maps of its group, and its kernel's rows."""
+        table, (groups, group_of) = self.table, self.group_of_plane
+        count, size = len(self.mixing) // self.planes, self.mixing.shape[1] // groups
         weights = self.peak_weights[:, None] * self.response[:, :, None]
         weights = weights.repeat(table.taps, axis=-1)
-        for first in range(0, len(self.maps), count):
-            bands = slice(first, first + count)
-            maps = self.maps[bands]
+        for plane, group in enumerate(group_of):
+            bands = slice(plane * count, (plane + 1) * count)
+            maps = slice(group * size, (group + 1) * size)
             rows = Rows(
                 index=table.index[bands],
                 shares=table.shares[bands].astype(dtype, copy=False),
@@ -70,10 +89,11 @@ class Readout:
                 plate=_aligned(self.plate, dtype),
                 basis=_aligned(table.basis[bands], dtype),
                 weights=_aligned(weights[bands].reshape(count, 2, -1), dtype),
-                maps=maps - maps[0],
+                mixing=_aligned(self.mixing[bands, maps], dtype),
+                layers=np.unique(self.mixing[bands], axis=0, return_inverse=True)[1].ravel(),
                 peaks=(0,) * weights.shape[-1],
             )
-            yield bands, slice(maps[0], maps[-1] + 1), rows
+            yield bands, maps, rows
 
     def pixel_pairs(self) -> tuple[NDArray | slice, NDArray | slice]:
         """Positions of the same pixels in the sky's space and in the table."""
@@ -115,13 +135,17 @@ class Readout:
             if back is not None:
                 write = _aligned(back.gains[bands] / _size(back.gains[bands]), dtype)
                 scale *= _size(back.gains[bands])
-            cells = np.zeros((maps.stop - maps.start, len(table.pixels), 2, LANES), dtype)
+            layers = rows.mixing[np.unique(rows.layers, return_index=True)[1]]
+            cells = np.zeros((len(layers), len(table.pixels), 2, LANES), dtype)
             if sky is not None:
-                cells[:, in_table, 0, :stokes] = sky[maps][:, :, in_sky].swapaxes(1, 2)
+                mixed = np.einsum("lm,msp->lsp", layers, sky[maps][:, :, in_sky])
+                cells[:, in_table, 0, :stokes] = mixed.swapaxes(1, 2)
             data = nothing if timelines is None else np.require(timelines[plane], dtype, ["C", "W"])
             sums = _sweep_in_threads(samples, rows, read, write, cells, data)
             if back is not None:
-                out[maps][:, :, in_sky] += (scale * sums[:, in_table, :stokes]).swapaxes(1, 2)
+                out[maps][:, :, in_sky] += np.einsum(
+                    "lm,lps->msp", scale * layers.astype(float), sums[:, in_table, :stokes]
+                )
         return out
 
 
@@ -138,14 +162,14 @@ def _aligned(array: NDArray, dtype: DTypeLike) -> NDArray:
 
 def tile_scratch(rows: Rows) -> tuple[NDArray, NDArray]:
     """Space for the responses and the values of one tile of detectors."""
-    bands, peaks, dtype = len(rows.maps), len(rows.peaks), rows.basis.dtype
+    bands, peaks, dtype = len(rows.layers), len(rows.peaks), rows.basis.dtype
     tile = max(16, TILE_ENTRIES // (bands * peaks) // 16 * 16)
     return _aligned(np.zeros((bands, tile * peaks * LANES)), dtype), np.empty(tile, dtype)
 
 
 def between_flushes(samples: NDArray, rows: Rows, pixels: int) -> list[NDArray]:
     """Cut `samples` into the runs after which sums move to float64."""
-    hits = len(samples) * len(rows.maps) * rows.index.shape[-1] / pixels
+    hits = len(samples) * len(rows.layers) * rows.index.shape[-1] / pixels
     return np.array_split(samples, min(len(samples), 1 + int(hits / HITS_BETWEEN_FLUSHES)))
 
 

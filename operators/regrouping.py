@@ -1,4 +1,4 @@
-"""Operators that copy or add values without changing them: between pixels, and between bands."""
+"""Operators that move values between pixels, and between bands."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from operators.base import Operator
+from operators.base import Operator, constant
 from operators.spaces import SkySpace, SpaceError, TimelineSpace
 
 
@@ -38,21 +38,29 @@ class Embedding(Operator):
 
 
 class SubBands(Operator):
-    """S: copy each map to the `count` / maps consecutive sub-bands that it feeds."""
+    """S: each sub-band's sky is Σ mixing[sub-band, map] · map."""
 
     symbol = "S"
+    mixing: Tensor
 
-    def __init__(self, space: SkySpace, count: int) -> None:
-        if not space.bands or count % space.bands:
-            raise SpaceError(f"{count} sub-bands cannot be shared equally by {space.bands} maps")
-        super().__init__(space, space.replace(bands=count))
-        self.copies = count // space.bands
+    def __init__(self, space: SkySpace, mixing: Any) -> None:
+        mixing = constant(mixing)
+        if mixing.shape[1:] != (space.bands,) or torch.linalg.matrix_rank(mixing) < len(mixing.T):
+            raise SpaceError(
+                f"the mixing must be (sub-band, map) and tell apart the maps of {space}"
+            )
+        super().__init__(space, space.replace(bands=len(mixing)))
+        self.register_buffer("mixing", mixing)
 
     def forward(self, values: Tensor) -> Tensor:
-        return values.repeat_interleave(self.copies, dim=-3)
+        return mix_bands(self.mixing, values)
 
     def adjoint(self, values: Tensor) -> Tensor:
-        return values.unflatten(-3, (-1, self.copies)).sum(-3)
+        return mix_bands(self.mixing.T, values)
+
+
+def mix_bands(matrix: Tensor, skies: Tensor) -> Tensor:
+    return torch.einsum("ab,...bsp->...asp", matrix.to(skies.dtype), skies)
 
 
 class BandSum(Operator):

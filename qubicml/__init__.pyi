@@ -10,7 +10,7 @@ from .algebra import (
     ChebyshevInverse as ChebyshevInverse,
     ContinuousBolometerInverse as ContinuousBolometerInverse,
     ConvergenceError as ConvergenceError,
-    CopyPseudoInverse as CopyPseudoInverse,
+    SpreadPseudoInverse as SpreadPseudoInverse,
     CorrelatedWeights as CorrelatedWeights,
     DetectorIntegration as DetectorIntegration,
     Embedding as Embedding,

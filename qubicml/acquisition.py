@@ -88,7 +88,7 @@ class Acquisition:
     def operator(self) -> Sequential:
         """A new chain H = B I D L Hw P F A T U, from µK_CMB to W.
 
-        With sub-bands, S comes first and copies the maps to them, and Sum adds them up before B.
+        With sub-bands, S comes first and spreads the maps over them, and Sum adds them up before B.
         """
         instrument, settings, pointing = self.instrument, self.settings, self.pointing
         hardware, banded = instrument.hardware, self.sky_space.bands is not None
@@ -104,7 +104,7 @@ class Acquisition:
             return values if banded else values[0]
 
         if banded:
-            add(SubBands, len(instrument.sub_bands))
+            add(SubBands, self.sub_band_mixing)
         add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
         add(scalings.Atmosphere, settings.sky.atmosphere_transmission)
         add(
@@ -158,6 +158,25 @@ class Acquisition:
         ]
         shares = np.eye(maps).repeat(len(response) // maps, axis=1) * response
         return shares / shares.sum(1, keepdims=True)
+
+    @cached_property
+    def sub_band_mixing(self) -> NDArray:
+        """(sub-band, map): the sky of each sub-band in terms of the maps.
+
+        A "flat" spectrum gives a sub-band its own map. A "linear" one adds the slope across the
+        neighbouring maps of the same band, and still leaves each map the mean of its sub-bands.
+        """
+        shares, frequencies = self.sub_band_shares, self.instrument.frequencies
+        chosen, own = self.settings.instrument, (shares > 0).T.astype(float)
+        per_band = chosen.maps // len(chosen.bands_ghz)
+        if chosen.spectrum == "flat" or per_band < 2:
+            return own
+        centres = shares @ frequencies
+        runs = np.arange(chosen.maps).reshape(-1, per_band)
+        slopes = np.concatenate(
+            [np.gradient(np.eye(chosen.maps)[run], centres[run], axis=0) for run in runs]
+        )
+        return own + (frequencies - own @ centres)[:, None] * (own @ slopes)
 
     def map_bands(self) -> list[MapBand]:
         """The frequency, resolution and unit conversions of each map."""

@@ -2,7 +2,7 @@
 
 from inverses.analytic import (
     BandSumPseudoInverse,
-    CopyPseudoInverse,
+    SpreadPseudoInverse,
     HalfWavePlateInverse,
     PolariserPseudoInverse,
     ScalingInverse,

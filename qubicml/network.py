@@ -83,7 +83,8 @@ class Network(Sequential):
         )
         self.choices, self.follows_noise = choices, follows_noise
         vars(self)["chain"] = chain  # not a member of this chain
-        self.graph.precision, self.solver = precision, acquisition.settings.solver
+        self.graph.precision, self.graph.fixed_precision = precision, True
+        self.solver = acquisition.settings.solver
         if train and form == "unbiased":
             cast(ChebyshevInverse, self.unmixing).fit(self._probe())
         elif train:

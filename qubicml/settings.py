@@ -31,6 +31,7 @@ class InstrumentSettings(Section):
     bandwidth_ghz: Positive | None = None
     sub_bands: Annotated[int, Field(ge=1, le=MAX_SUB_BANDS)] = 1
     maps: Annotated[int, Field(ge=1)] = 1
+    spectrum: Literal["linear", "flat"] = "linear"
     kmax: Annotated[int, Field(ge=0, le=16)] = 1
     peak_fraction: Fraction = 1
     peak_fwhm_deg: Annotated[float, Field(gt=0, le=10)] | None = None

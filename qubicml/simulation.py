@@ -65,6 +65,10 @@ def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False
             f"the sky has shape {np.shape(sky)}; give {choices} of shape {space.shape[-2:]}"
         )
     skies[~(np.abs(skies) < -UNSEEN / 2)] = np.nan
+    if 1 < len(skies) < count:
+        skies = np.array(
+            [np.tensordot(row[row != 0], skies[row != 0], 1) for row in acquisition.sub_band_mixing]
+        )
     skies = skies.repeat(count // len(skies), axis=0)
     instrument = acquisition.instrument
     return (
@@ -78,10 +82,16 @@ def smooth(skies: NDArray, nside: int, fwhm: Any) -> NDArray:
     """Skies (band, stokes, pixel) under Gaussians in radians. NaN stays, and does not spread."""
     gaussian = PeakGaussian(SkySpace(nside, stokes="IQU"[: skies.shape[1]], bands=len(skies)), fwhm)
     known = ~np.isnan(skies).any(1, keepdims=True)
-    if known.all():
-        return gaussian(skies).numpy()
-    support = PeakGaussian(SkySpace(nside, stokes="I", bands=len(skies)), fwhm)(known).numpy()
-    return gaussian(np.where(known, skies, 0)).numpy() / np.where(known, support, np.nan)
+    # HEALPix's quadrature would leave ripples of 1e-3 of the mean near the poles.
+    mean = np.zeros((*skies.shape[:2], 1))
+    mean[:, :1] = np.nansum(skies[:, :1] * known, -1, keepdims=True) / known.sum(
+        -1, keepdims=True
+    ).clip(1)
+    smoothed = gaussian(np.where(known, skies - mean, 0)).numpy()
+    if not known.all():
+        support = PeakGaussian(SkySpace(nside, stokes="I", bands=len(skies)), fwhm)(known).numpy()
+        smoothed /= np.where(known, support, np.nan)
+    return smoothed + mean
 
 
 def expected_maps(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:

@@ -100,8 +100,9 @@ def test_simulate_gives_qubicsofts_timelines_and_they_reconstruct(run, reference
 def test_a_saved_network_is_reused(run, observed):
     assert run("reconstruct", "obs.h5", "--save-network", "net.h5", "-o", "first.fits")[0] == 0
     assert run("reconstruct", "obs.h5", "--network", "net.h5", "-o", "again.fits")[0] == 0
-    first, again = (healpy.read_map(name, (0, 1, 2)) for name in ("first.fits", "again.fits"))
-    np.testing.assert_allclose(again, first, rtol=1e-3, atol=0.05)
+    first, again = (healpy.read_map(name, None) for name in ("first.fits", "again.fits"))
+    np.testing.assert_array_equal(again[3:], first[3:])
+    assert (np.abs(again - first)[:3] <= 0.1 * np.abs(first[4:7])).all()
 
 
 def test_options_that_change_the_solve(run, observed):

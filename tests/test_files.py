@@ -47,7 +47,9 @@ class TestSkyFiles:
             write_sky(tmp_path / "finer.fits", healpy.ud_grade(sky, 32)),
         ]
         for path in files:
-            assert relative_error(qubicml.read_sky(path, 16)[1:], sky[1:]) < 1e-3, path.name
+            assert relative_error(qubicml.read_sky(path, 16)[1:], sky[1:]) < (
+                5e-3 if "equatorial" in path.name else 1e-6
+            ), path.name
 
     def test_intensity_with_hits_is_unpolarised(self, tmp_path, sky):
         path = write_sky(
@@ -131,8 +133,9 @@ def test_maps_are_read_by_healpy(tmp_path):
 @pytest.mark.parametrize("form", ["unbiased", "paper", "minimum-error"])
 def test_a_saved_network_gives_the_same_maps(tmp_path, small, small_observation, form):
     prior = qubicml.external_prior(small, random_sky(small), 50.0)
-    network = qubicml.Network(small, form, prior=prior)
-    network["T"].operator.factor *= 0.9
+    chain = small.operator()
+    chain["T"].factor *= 0.9
+    network = qubicml.Network(small, form, prior=prior, chain=chain)
     qubicml.save_network(tmp_path / "network.h5", network)
     qubicml.write_observation(tmp_path / "observation.h5", small_observation)
     loaded = qubicml.load_network(tmp_path / "network.h5")

@@ -48,7 +48,7 @@ def test_draws_have_the_models_cross_spectrum():
 
 
 class TestCorrelatedWeights:
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def problem(self):
         """Small enough to write out H, and the covariance of the samples that are kept."""
         scan = {

@@ -17,8 +17,9 @@ def tiny(every=83, **sections):
     return make_acquisition(every, **{"scan": FAST} | sections)
 
 
-def bands():
-    return tiny(331, instrument={"config": "FI", "type": "DB", "sub_bands": 8, "maps": 4})
+def bands(spectrum="linear"):
+    instrument = {"config": "FI", "type": "DB", "sub_bands": 8, "maps": 4, "spectrum": spectrum}
+    return tiny(331, instrument=instrument, sky={"nside": 1})
 
 
 def member(symbol, build=tiny):
@@ -58,6 +59,8 @@ OPERATORS = {
     "U, sub-bands": (member("U", bands), "both"),
     "P, sub-bands": (member("P", bands), "solve"),
     "H, sub-bands": (lambda: bands().operator(), "solve"),
+    "H, flat sub-bands": (lambda: bands("flat").operator(), "solve"),
+    "H, before the sum": (lambda: bands("flat").operator()[:"Sum"], "solve"),
     "E": (lambda: qubicml.Embedding(qubicml.SkySpace(2), [7, 3, 40]), "input"),
     "G": (lambda: qubicml.PeakGaussian(qubicml.SkySpace(2), 0.5), None),
     "W": (

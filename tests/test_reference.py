@@ -96,7 +96,7 @@ def test_calibration_files_give_the_built_in_instrument(shared, reference, name)
 
 
 class TestMapMaking:
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def job(self, reference):
         folder = reference / "fi150_mapmaking"
         observation = qubicml.import_timelines(folder / "tod.h5", from_reference(folder))

@@ -1,6 +1,7 @@
 import healpy
 import numpy as np
 import pytest
+from astropy import units
 from conftest import make_acquisition, random_sky, relative_error
 
 import qubicml
@@ -50,31 +51,47 @@ def test_the_stated_resolution_and_units_are_those_of_the_map():
             < 3e-3
         )
 
-    from astropy import units
-
-    one = (1 * units.MJy / units.sr).to_value
-    flat = [
-        one(units.uK, units.thermodynamic_temperature(nu * units.GHz))
-        for nu in acquisition.instrument.frequencies
-    ]
-    skies = np.multiply.outer(flat, np.zeros((3, 12288)) + [[1], [0], [0]])
-    maps = qubicml.reconstruct(
-        qubicml.observe(acquisition, skies, noiseless=True, presmoothed=True)
-    )
+    at = units.thermodynamic_temperature(acquisition.instrument.frequencies * units.GHz)
+    skies = np.zeros((4, 3, 12288))
+    skies[:, 0] = (1 * units.MJy / units.sr).to_value(units.uK, at)[:, None]
+    observation = qubicml.observe(acquisition, skies, noiseless=True, presmoothed=True)
+    maps = qubicml.reconstruct(observation)
     for found, patch, band in zip(maps.sky, maps.patch, bands, strict=True):
         assert found[0, patch].mean() * band.to_mjy_sr == pytest.approx(1, rel=2e-3)
 
 
+def test_a_linear_spectrum_removes_the_bias_of_dust_within_a_map():
+    biases = {}
+    for spectrum in ("flat", "linear"):
+        acquisition = make_acquisition(
+            instrument={"type": "MB", "sub_bands": 8, "maps": 2, "spectrum": spectrum}
+        )
+        skies = np.zeros((8, 3, 12288))
+        skies[:, 0] = 20 * (acquisition.instrument.frequencies[:, None] / 150) ** 2.4
+        maps = qubicml.reconstruct(
+            qubicml.observe(acquisition, skies, noiseless=True, presmoothed=True)
+        )
+        truth = qubicml.expected_maps(acquisition, skies, presmoothed=True)
+        biases[spectrum] = qubicml.rms_error(maps.sky, truth, maps.patch)[:, 0].max()
+        np.testing.assert_allclose(
+            acquisition.sub_band_shares @ acquisition.sub_band_mixing, np.eye(2), atol=1e-12
+        )
+    assert biases["flat"] > 0.5 > 5 * biases["linear"]
+
+
 def test_reported_covariance_matches_100_noise_draws():
-    acquisition = banded(4, 4, "DB", scan={"pointings": 300}, sky={"nside": 64})
-    network, zero = qubicml.Network(acquisition), np.zeros(acquisition.sky_space.shape)
+    acquisition = banded(4, 4, "DB", scan={"pointings": 500}, sky={"nside": 64})
+    truth = qubicml.expected_maps(
+        acquisition, qubicml.simulate_sky(64, acquisition.instrument.frequencies, seed=0)
+    )
+    network, signal = qubicml.Network(acquisition), acquisition.operator()(truth).float().numpy()
     draws = [
-        network.reconstruct(qubicml.observe(acquisition, zero, presmoothed=True, seed=s))
-        for s in range(100)
+        network.reconstruct(signal + network.noise.draw(acquisition, seed)) for seed in range(100)
     ]
     maps = draws[0]
-    skies = np.array([draw.sky_seen for draw in draws])
-    pulls = skies / maps.sigma[..., maps.pixels]
+    pulls = (np.array([draw.sky_seen for draw in draws]) - truth[..., maps.pixels]) / maps.sigma[
+        ..., maps.pixels
+    ]
     for region in (maps.patch, maps.edge):
         for band, where in enumerate(region[:, maps.pixels]):
             np.testing.assert_allclose(
@@ -142,7 +159,8 @@ class TestBeams:
         held = with_files(220, peaks=peaks, peaks_hold_secondary_beam=True).operator()["D"].factor
         beam = analytic.instrument.hardware.beam(analytic.instrument.detector_angles, 220)
         assert (
-            relative_error(held.flatten() * beam, analytic.operator()["D"].factor.flatten()) < 1e-12
+            relative_error(held.numpy().ravel() * beam, analytic.operator()["D"].factor.flatten())
+            < 1e-12
         )
 
     def test_a_peaks_file_for_other_frequencies_or_detectors_is_refused(self, with_files):

@@ -23,16 +23,22 @@ class Terms(NamedTuple):
 
 
 @kernel
-def _add_term(terms: Terms, count: int, slot: int, response: NDArray, share: float) -> int:
-    """Add share · response to the slot's term, making one if need be. Returns the new count."""
-    term, previous = terms.term_of[np.uint64(slot)], splat(terms.responses.dtype.type(0))
-    if term < count and terms.slots[term] == slot:
-        previous = load(terms.responses, term)
-    else:
-        term = np.uint32(count)
-        terms.term_of[np.uint64(slot)], terms.slots[term] = term, slot
-        count += 1
-    store(terms.responses, term, multiply_add(response, splat(share), previous))
+def _add_terms(
+    terms: Terms, count: int, mixing: NDArray, node: int, response: NDArray, share: float
+) -> int:
+    """Add share · mixing · response to the node's terms, making them if need be. Returns the count."""
+    for map_ in range(len(mixing)):
+        if mixing[map_] == 0:
+            continue
+        slot = node * len(mixing) + map_
+        term, previous = terms.term_of[np.uint64(slot)], splat(terms.responses.dtype.type(0))
+        if term < count and terms.slots[term] == slot:
+            previous = load(terms.responses, term)
+        else:
+            term = np.uint32(count)
+            terms.term_of[np.uint64(slot)], terms.slots[term] = term, slot
+            count += 1
+        store(terms.responses, term, multiply_add(response, splat(share * mixing[map_]), previous))
     return count
 
 
@@ -55,11 +61,11 @@ def add_pixel_blocks(
     samples: NDArray, rows: Rows, mask: NDArray, out: NDArray, responses: NDArray, terms: Terms
 ) -> None:
     """`out` is (pixel, map, map, 3, 4), and `responses` is scratch space for a tile of detectors."""
-    peaks, bands, maps = len(rows.peaks), len(rows.maps), out.shape[1]
+    peaks, bands, maps = len(rows.peaks), len(rows.mixing), out.shape[1]
     detectors, tile = rows.index.shape[2] // peaks, responses.shape[1] // (LANES * peaks)
     one, half = out.dtype.type(1), out.dtype.type(0.5)
     # In one sub-band, the nearest pixels of a detector's peaks are degrees apart: nothing to merge.
-    apart = bands == 1 and not rows.shares.size
+    apart = rows.mixing.size == 1 and not rows.shares.size
     for t in samples:
         for first in range(0, detectors, tile):
             last = min(first + tile, detectors)
@@ -76,8 +82,9 @@ def add_pixel_blocks(
                             left = _left_factor(own, offset + peak, half * weight)
                             _add_outer(out, pixels[peak], left, response)
                         else:
-                            slot = pixels[peak] * maps + rows.maps[band]
-                            count = _add_term(terms, count, slot, response, one)
+                            count = _add_terms(
+                                terms, count, rows.mixing[band], pixels[peak], response, one
+                            )
                 for i in range(count):
                     slot, response = terms.slots[np.uint64(i)], load(terms.responses, i)
                     map_ = np.uint32(slot) % np.uint32(maps)
@@ -104,16 +111,16 @@ def add_coarse_matrix(
 
     `picks` are the rows of H to add, as records of sample, detector and weight.
     """
-    peaks, maps = len(rows.peaks), rows.maps[-1] + 1
+    peaks = len(rows.peaks)
     for pick in picks:
         count, t, start = 0, pick.sample, pick.detector * peaks
-        for band in range(len(rows.maps)):
+        for band in range(len(rows.mixing)):
             fill_responses(rows, band, t, start, start + peaks, responses)
             for peak in range(peaks):
                 pixel, response = rows.index[band, t, start + peak], load(responses, peak)
                 for k in range(nodes.shape[1]):
-                    slot = nodes[pixel, k] * maps + rows.maps[band]
-                    count = _add_term(terms, count, slot, response, shares[pixel, k])
+                    node, share = nodes[pixel, k], shares[pixel, k]
+                    count = _add_terms(terms, count, rows.mixing[band], node, response, share)
         for i in range(count):
             slot = terms.slots[np.uint64(i)]
             line, left = out[slot], _left_factor(terms.responses, i, pick.weight)

@@ -22,6 +22,9 @@ from operators.kernels.simd import (
 )
 from operators.kernels.threads import kernel
 
+# Samples taken together, so that a tile's axes and weights are fetched once for all of them.
+BLOCK_SAMPLES = 16
+
 
 class Rows(NamedTuple):
     """One focal plane's rows of the pointing matrix, in the form that the kernels expand."""
@@ -32,7 +35,8 @@ class Rows(NamedTuple):
     plate: NDArray  # (sample, 2): cos 4φ, sin 4φ
     basis: NDArray  # (sub-band, 6, entry): the two axes to which Q and U are referred
     weights: NDArray  # (sub-band, 2, entry): w_I, w_P
-    maps: NDArray  # (sub-band,): the map that feeds each
+    mixing: NDArray  # (sub-band, map): each sub-band's sky as a sum of maps
+    layers: NDArray  # (sub-band,): its number among the distinct rows of `mixing`
     peaks: tuple[int, ...]  # as long as a detector has entries, which unrolls their loops
 
 
@@ -61,6 +65,25 @@ def fill_responses(rows: Rows, band: int, t: int, start: int, stop: int, out: ND
 
 
 @kernel
+def _read(sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int) -> float:
+    total = splat(sky.dtype.type(0))
+    for peak in range(peaks):
+        e = np.uint64(first + peak)
+        total = multiply_add(load(responses, e), load(sky, 2 * pixels[e]), total)
+    return lane_sum(total)
+
+
+@kernel
+def _write(
+    sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int, value: float
+) -> None:
+    for peak in range(peaks):
+        e = np.uint64(first + peak)
+        cell = 2 * pixels[e] + 1
+        store(sky, cell, multiply_add(load(responses, e), splat(value), load(sky, cell)))
+
+
+@kernel
 def sweep(
     samples: NDArray,
     rows: Rows,
@@ -75,37 +98,28 @@ def sweep(
 
     The gains are (sub-band, detector). Without `read_gains` the values come from `timelines`
     (detector, sample); without `write_gains` they go there; with both, `timelines` multiplies them
-    unless it is empty. `cells` is (map, pixel, 2, 4): the sky, and beside it the sum that is added
+    unless it is empty. `cells` is (layer, pixel, 2, 4): the sky, and beside it the sum that is added
     to, so that reading a pixel also fetches its sum. `values` and `responses` are scratch space
     for one tile of detectors.
     """
-    peaks, bands = len(rows.peaks), len(rows.maps)
+    peaks, bands = len(rows.peaks), len(rows.layers)
     detectors = rows.index.shape[2] // peaks
-    zero = splat(cells.dtype.type(0))
-    for block in range(0, len(samples), 16):
+    for block in range(0, len(samples), BLOCK_SAMPLES):
         for first in range(0, detectors, len(values)):
             count = min(len(values), detectors - first)
             start, stop = first * peaks, (first + count) * peaks
-            for t in samples[block : block + 16]:
-                for band in range(bands):
-                    ahead = rows.index[band, t, stop:]
-                    for line in range(0, (stop - start) // 4, 4):
-                        prefetch(ahead, line)
+            for t in samples[block : block + BLOCK_SAMPLES]:
                 for d in range(count):
                     values[d] = 0 if read_gains.size else 1
                 for band in range(bands):
-                    response, sky = responses[band], cells[rows.maps[band]]
+                    pixels, response = rows.index[band, t, start:], responses[band]
+                    for quad in range((stop - start) // LANES, (stop - start) // 2, LANES):
+                        prefetch(pixels, quad)  # the next tile's indices
                     fill_responses(rows, band, t, start, stop, response)
                     if read_gains.size:
-                        pixels, gains = rows.index[band, t, start:stop], read_gains[band, first:]
+                        sky, gains = cells[rows.layers[band]], read_gains[band, first:]
                         for d in range(count):
-                            total = zero
-                            for peak in range(peaks):
-                                e = np.uint64(d * peaks + peak)
-                                total = multiply_add(
-                                    load(response, e), load(sky, 2 * pixels[e]), total
-                                )
-                            values[d] += lane_sum(total) * gains[d]
+                            values[d] += gains[d] * _read(sky, pixels, response, d * peaks, peaks)
                 if not write_gains.size:
                     for d in range(count):
                         timelines[first + d, t] = values[d]
@@ -114,13 +128,7 @@ def sweep(
                     for d in range(count):
                         values[d] *= timelines[first + d, t]
                 for band in range(bands):
-                    response, sky = responses[band], cells[rows.maps[band]]
-                    pixels, gains = rows.index[band, t, start:stop], write_gains[band, first:]
+                    pixels, response = rows.index[band, t, start:], responses[band]
+                    sky, gains = cells[rows.layers[band]], write_gains[band, first:]
                     for d in range(count):
-                        value = splat(values[d] * gains[d])
-                        for peak in range(peaks):
-                            e = np.uint64(d * peaks + peak)
-                            cell = 2 * pixels[e] + 1
-                            store(
-                                sky, cell, multiply_add(load(response, e), value, load(sky, cell))
-                            )
+                        _write(sky, pixels, response, d * peaks, peaks, values[d] * gains[d])
