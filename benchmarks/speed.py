@@ -1,6 +1,6 @@
 """Time qubicml beside the baseline, on one machine in one run, to the same error.
 
-    python benchmarks/speed.py [JOB ...] [--json FILE]
+    python benchmarks/speed.py [JOB ...] [--quick] [--json FILE]
 
 The baseline is timed up to its first pass whose errors on the patch, in I and in Q/U and in every
 band, are all within 5% of a converged solve's. qubicml is timed to its own default stop, and its
@@ -45,6 +45,7 @@ JOBS = {
 MARGIN = 1.05
 CONVERGED = {"tolerance": 1e-7, "max_passes": 100}
 BASELINE_PASSES = 400
+SAMPLED_PASSES = 6
 
 
 def seconds(function, repeats=1):
@@ -72,7 +73,7 @@ def run_command(*arguments):
     return time.perf_counter() - start, int(done.stdout.split()[-1]) / 2**20
 
 
-def time_baseline(observation, good_enough, sky):
+def time_baseline(observation, good_enough, sky, known_passes=None):
     start = time.perf_counter()
     baseline = Baseline(observation.acquisition)
     result = {"set_up_s": time.perf_counter() - start}
@@ -83,6 +84,13 @@ def time_baseline(observation, good_enough, sky):
         raise AssertionError("the baseline and qubicml give different timelines")
     normal = baseline.forward.T * baseline.forward
     result["normal_s"] = seconds(lambda: normal(theirs), 5)
+
+    if known_passes:
+        ends = []
+        start = time.perf_counter()
+        baseline.solve(observation.tod, SAMPLED_PASSES, lambda _: ends.append(time.perf_counter()))
+        scaled = ends[0] - start + (known_passes - 1) * np.median(np.diff(ends))
+        return result | {"solve_s": scaled, "passes": known_passes, "passes_timed": len(ends)}
 
     judging, verdicts = [], []
 
@@ -115,7 +123,25 @@ def time_qubicml(path, further, folder):
     return result
 
 
-def run_job(name, folder):
+def count_jacobi_passes(network, tod, good_enough):
+    """From qubicml's own PCG, whose iterates are the baseline's."""
+
+    def after_pass(solution):
+        if good_enough(network.graph.embedding(solution.sky)):
+            raise Reached(solution.passes)
+
+    try:
+        qubicml.solve_by_pcg(network, tod, callback=after_pass)
+    except Reached as reached:
+        return reached.args[0]
+    raise AssertionError("PCG did not reach the converged error")
+
+
+class Reached(Exception):
+    pass
+
+
+def run_job(name, folder, quick):
     acquisition = qubicml.Acquisition(COMMON.replace(**JOBS[name]))
     sky = qubicml.simulate_sky(
         acquisition.sky_space.nside, acquisition.instrument.frequencies, seed=21
@@ -140,11 +166,14 @@ def run_job(name, folder):
         "parameters": network.count_parameters(),
     }
     ours["error_ratio"] = (qubicml.rms_error(maps.sky, truth, patch) / best).max()
+
+    def good_enough(estimate):
+        return (qubicml.rms_error(estimate, truth, patch) < MARGIN * best).all()
+
+    passes = count_jacobi_passes(network, observation.tod, good_enough) if quick else None
     del network
     ours |= time_qubicml(folder / "observation.h5", further, folder)
-    theirs = time_baseline(
-        observation, lambda x: (qubicml.rms_error(x, truth, patch) < MARGIN * best).all(), truth
-    )
+    theirs = time_baseline(observation, good_enough, truth, passes)
     ratios = {
         "HᵀH": theirs["normal_s"] / ours["normal_s"],
         "first map, with both set-ups": (theirs["set_up_s"] + theirs["solve_s"])
@@ -168,6 +197,9 @@ def main():
     parser.add_argument(
         "jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}; default: standard"
     )
+    parser.add_argument(
+        "--quick", action="store_true", help="time six of the baseline's passes, and scale"
+    )
     parser.add_argument("--json", type=Path, help="write all figures here")
     arguments = parser.parse_args()
     if unknown := set(arguments.jobs) - set(JOBS):
@@ -175,7 +207,7 @@ def main():
     results = {}
     for name in arguments.jobs or ["standard"]:
         with tempfile.TemporaryDirectory() as folder:
-            results[name] = run_job(name, Path(folder))
+            results[name] = run_job(name, Path(folder), arguments.quick)
         print(f"{name}, on {os.cpu_count()} cores")
         for part in ("qubicml", "baseline", "ratios"):
             print(

@@ -187,7 +187,7 @@ class _Monitor:
         graph = inverse.graph
         self.initial = dot(projected, inverse.precondition(projected))
         self.allowed = inverse.noise_share * int(graph.patch.sum())
-        self.judged = (graph.depth > JUDGED_DEPTH)[:, None]
+        self.judged = graph.depth > JUDGED_DEPTH
         self.solution = Solution(torch.zeros_like(projected), Status.MAX_PASSES, 0)
 
     def count_pass(self, sky: Tensor) -> None:
@@ -205,25 +205,26 @@ class _Monitor:
         solution.status = Status.STALLED
         for step in conjugate_gradients(inverse.graph, inverse.precondition, sky, residual):
             self.last, solution.sky = step, step.solution
-            judged = self._judged_size(step)
+            judged, imbalance = self._judged_size(step)
             solution.history.append((judged / (self.initial or 1)) ** 0.5)
             if taken:
                 self.count_pass(step.solution)
             taken.append((step.length, step.size))
             error = min(self.error(step), JUDGED_MARGIN * self.error.amplification * judged)
-            within_noise = error <= self.allowed * self._noise_level(step)
+            within_noise = imbalance * error <= self.allowed * self._noise_level(step)
             converged = within_noise or solution.history[-1] <= inverse.tolerance
             if converged or solution.passes >= limit:
                 solution.status = Status.CONVERGED if converged else Status.MAX_PASSES
                 break
         return taken
 
-    def _judged_size(self, step: Step) -> float:
-        """The part of rᵀMr on the pixels that are judged."""
-        products = self.inverse.graph.by_map(step.residual * step.preconditioned).sum(
-            1, keepdim=True
-        )
-        return (products.abs() * self.judged).sum().item()
+    def _judged_size(self, step: Step) -> tuple[float, float]:
+        """The part of rᵀMr on the pixels that are judged, and the worst map's over the mean."""
+        graph = self.inverse.graph
+        products = graph.by_map(step.residual * step.preconditioned).sum(1)
+        sizes, pixels = (products.abs() * self.judged).sum(-1), graph.patch.sum(-1).clamp(min=1)
+        total = sizes.sum().item()
+        return total, (sizes / pixels).max().item() * pixels.sum().item() / (total or 1)
 
     def _noise_level(self, step: Step) -> float:
         """The reduced χ², but at most one: the noise in the data over the noise that W expects."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, cast
 
 import numpy as np
@@ -172,7 +172,7 @@ class CoObservationGraph(nn.Module):
         """A vector as (map, stokes, pixel), whether or not the space has a band axis."""
         return sky.reshape(-1, *self.space.shape[-2:])
 
-    def _assemble(self, part: Callable[..., Tensor], *arguments: object) -> Tensor:
+    def _assemble(self, part: Callable[..., Tensor], *by_group: NDArray) -> Tensor:
         """For each group, a part of HᵀWH from the `readouts`, in units of `gain`²."""
         mask = self.white.mask if len(self.readouts) == 1 else None
         groups: list[list[Tensor]] = [[] for _ in range(self.groups)]
@@ -180,12 +180,14 @@ class CoObservationGraph(nn.Module):
             flags = None if mask is None else mask.float().reshape(readout.timeline_shape).numpy()
             unit = readout.replace(gains=readout.gains / self.gain)
             for plane, group in enumerate(readout.group_of_plane[1]):
-                groups[group].append(part(unit, plane, flags, *arguments))
+                groups[group].append(part(unit, plane, flags, *(x[group] for x in by_group)))
         return torch.stack([reduce(Tensor.add_, parts) for parts in groups])
 
     def coarse_matrices(self, nodes: NDArray, shares: NDArray, rows: int) -> Tensor:
         """ZᵀHᵀWHZ for each group, in units of `gain`². See `normal_matrix.coarse_matrix`."""
-        return self._assemble(coarse_matrix, nodes, shares, rows)
+        return self._assemble(
+            partial(coarse_matrix, count=nodes.max() + 1, most=rows), nodes, shares
+        )
 
     @cached_property
     def data_blocks(self) -> Tensor:

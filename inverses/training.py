@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 # The first step moves the parameters by this share of their mean size.
@@ -13,7 +13,7 @@ FIRST_STEP = 0.2
 
 
 def minimise(
-    losses: Callable[[], Iterable[Tensor]], parameters: Iterable[nn.Parameter], steps: int
+    losses: Callable[[], Iterable[Tensor]], parameters: Iterable[Tensor], steps: int
 ) -> list[float]:
     """Lower the sum of `losses()` by L-BFGS, for at most `steps` steps. Returns each sum tried."""
     from scipy.optimize import minimize

@@ -10,16 +10,18 @@ from inverses.blocks import damped, inverse_root, times
 from inverses.graph import CoObservationGraph
 from inverses.lattice import lattice
 
-# The coarse level: nodes well within the 8° between peaks, in a matrix that factorises in a moment.
+# The coarse level: nodes well within the 8° between peaks, and closer where the 1° between one
+# peak's places in two maps must be resolved, in a matrix that factorises in a moment.
 SPACING_RAD = math.radians(3)
+SPACING_BETWEEN_MAPS_RAD = math.radians(2)
 SPACING_PIXELS = 2.5
 MAX_UNKNOWNS = 4000
 ROWS_PER_UNKNOWN = 60
 MIN_ROWS = 100_000
 # Added to the coarse matrix, which comes from a sample of rows, so that it overrates no mode: this
 # share of the pixels' blocks, and this many bright hits for each row that the sample stands for.
-COARSE_DAMPING = 0.01
-COARSE_PSEUDO_HITS = 0.05
+COARSE_DAMPING = 0.002
+COARSE_PSEUDO_HITS = 0.01
 
 
 class TwoLevel(nn.Module):
@@ -46,8 +48,16 @@ class TwoLevel(nn.Module):
         blocks = graph.blocks / graph.gain**2
         size, stokes = blocks.shape[-1], len(graph.space.stokes)
         pixel_size = math.sqrt(math.pi / 3) / graph.space.nside
-        spacing = max(SPACING_RAD, SPACING_PIXELS * pixel_size)
-        nodes, shares = lattice(graph.space, spacing, max(MAX_UNKNOWNS // size, 12))
+        spacing = SPACING_RAD if size == stokes else SPACING_BETWEEN_MAPS_RAD
+        spacing = max(spacing, SPACING_PIXELS * pixel_size)
+        # Each group has its own lattice, on the pixels that its timelines see.
+        nodes, shares = np.zeros((*blocks.shape[:2], 3), np.int64), np.zeros((*blocks.shape[:2], 3))
+        for group, seen in enumerate(graph.data_blocks.flatten(2).any(-1).numpy()):
+            if seen.any():
+                space = graph.space.replace(pixels=graph.space.pixel_numbers[seen])
+                nodes[group, seen], shares[group, seen] = lattice(
+                    space, spacing, max(MAX_UNKNOWNS // size, 12)
+                )
         count = int(nodes.max()) + 1
         rows = max(MIN_ROWS, ROWS_PER_UNKNOWN * count * size)
         matrices = graph.coarse_matrices(nodes, shares, rows)
@@ -81,19 +91,19 @@ class TwoLevel(nn.Module):
         halfway = torch.linalg.solve_triangular(factor, column, upper=False)
         solved = torch.linalg.solve_triangular(factor.mT, halfway, upper=True).reshape(coarse.shape)
         correction = solved * size.expand(coarse.shape) - times(self.node_inverses.double(), coarse)
-        spread = torch.einsum("gpkm,pk->gpm", correction[:, self.nodes], self.shares.double())
+        around = torch.stack(
+            [values[nodes] for values, nodes in zip(correction, self.nodes, strict=True)]
+        )
+        spread = torch.einsum("gpkm,gpk->gpm", around, self.shares.double())
         return times(self.block_inverses.double(), residual) + spread
 
 
 def _restrict(values: Tensor, nodes: Tensor, shares: Tensor, count: int) -> Tensor:
-    """Zᵀ, along the second axis."""
-    terms = values.movedim(1, -1)[..., None, :] * shares.T
-    places = nodes.T.flatten().expand(*terms.shape[:-2], -1)
-    return (
-        terms.new_zeros(*terms.shape[:-2], count)
-        .scatter_add(-1, places, terms.flatten(-2))
-        .movedim(-1, 1)
-    )
+    """Zᵀ, from (group, pixel, ...) to (group, node, ...)."""
+    terms = values.reshape(*values.shape[:2], -1).mT[:, :, None] * shares.mT[:, None]
+    places = nodes.mT.flatten(1)[:, None].expand(-1, terms.shape[1], -1)
+    sums = terms.new_zeros(*terms.shape[:2], count).scatter_add(-1, places, terms.flatten(2))
+    return sums.mT.reshape(len(values), count, *values.shape[2:])
 
 
 def _factorise(matrices: Tensor) -> Tensor:

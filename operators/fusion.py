@@ -9,7 +9,6 @@ from collections.abc import Callable
 from inspect import signature
 from typing import TypeGuard, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from operators.base import Adjoint, Operator

@@ -41,15 +41,21 @@ def pixel_blocks(readout: Readout, plane: int, mask: NDArray | None) -> Tensor:
 
 
 def coarse_matrix(
-    readout: Readout, plane: int, mask: NDArray | None, nodes: NDArray, shares: NDArray, most: int
+    readout: Readout,
+    plane: int,
+    mask: NDArray | None,
+    nodes: NDArray,
+    shares: NDArray,
+    count: int,
+    most: int,
 ) -> Tensor:
     """ZᵀHᵀ mask H Z as (node × m, node × m) in float32, estimated from at `most` rows.
 
-    Z gives pixel p the value Σ_k shares[p, k] · x[nodes[p, k]].
+    Z gives pixel p the value Σ_k shares[p, k] · x[nodes[p, k]], from `count` nodes.
     """
     rows, weights = _rows(readout, plane, mask)
     table, stokes, taps = readout.table, len(readout.sky.stokes), nodes.shape[1]
-    slots = (nodes.max() + 1) * rows.mixing.shape[1]
+    slots = count * rows.mixing.shape[1]
     in_sky, in_table = readout.pixel_pairs()
     spread = (
         np.zeros((len(table.pixels), taps), np.uint32),

@@ -2,10 +2,10 @@
 
 from inverses.analytic import (
     BandSumPseudoInverse,
-    SpreadPseudoInverse,
     HalfWavePlateInverse,
     PolariserPseudoInverse,
     ScalingInverse,
+    SpreadPseudoInverse,
 )
 from inverses.base import Inverse, inverts
 from inverses.chebyshev import ChebyshevInverse

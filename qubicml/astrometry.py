@@ -47,8 +47,10 @@ def galactic_to_horizon(
             raise InputError(f"the date {start!r} is not like '2016-01-01 00:00:00'") from None
         if astrometry == "full":
             return _full(moments, latitude, longitude)
-        from pysimulators import CartesianEquatorial2HorizontalOperator as ToHorizon
-        from pysimulators import CartesianGalactic2EquatorialOperator as ToEquator
+        from pysimulators import (
+            CartesianEquatorial2HorizontalOperator as ToHorizon,
+            CartesianGalactic2EquatorialOperator as ToEquator,
+        )
 
         rotations = ToHorizon("NE", moments, latitude, longitude).data @ ToEquator().data
         return rotations, np.zeros((len(time), 3))

@@ -141,17 +141,18 @@ class Network(Sequential):
             )
         pairs = ((tod, self.graph.embedding.adjoint(sky)) for tod, sky in self._examples(examples))
         self.unmixing.learn(pairs)  # type: ignore[operator]
-        vars(self).pop("transfer", None)
+        _forget_cached(self)
 
     def retrain(
         self, module: int | str, examples: Iterable[tuple[Any, Any]], steps: int = 20
     ) -> list[float]:
-        """Fit one module's parameters to pairs of timelines and true maps; the rest stay frozen.
+        """Fit one module's constants to pairs of timelines and true maps; the rest stay frozen.
 
         Returns the mean square error on the patch, in µK², at each trial.
         """
         pairs, graph, chosen = list(self._examples(examples)), self.graph, self[module]
         own = [p for name, p in chosen.named_parameters() if not name.startswith("graph.")]
+        own = own or list(chosen.buffers())  # an analytic inverse has its operator's constants
 
         def losses() -> Iterator[Tensor]:
             for tod, sky in pairs:
@@ -159,7 +160,8 @@ class Network(Sequential):
                 yield error.mT[graph.patch].square().mean() / len(pairs)
 
         history = minimise(losses, own, steps)
-        vars(self).pop("transfer", None)
+        # The graph may have changed with the module.
+        _forget_cached(self, *([] if chosen is self.unmixing else [self.unmixing, graph]))
         return history
 
     def count_parameters(self) -> int:
@@ -262,6 +264,13 @@ class Network(Sequential):
             noise_passes=covariance.passes,
             transfer=transfer,
         )
+
+
+def _forget_cached(*owners: object) -> None:
+    for owner in owners:
+        for name in list(vars(owner)):
+            if isinstance(getattr(type(owner), name, None), cached_property):
+                delattr(owner, name)
 
 
 def _projection_inverse(form: Form) -> type[ProjectionInverse]:

@@ -146,6 +146,17 @@ def test_one_module_is_retrained_while_the_rest_stay_frozen():
     assert not any(parameter.requires_grad for parameter in network.parameters())
 
 
+def test_retraining_a_scaling_also_renews_the_noise_map():
+    acquisition = make_acquisition(scan={"pointings": 150}, sky={"nside": 8})
+    network, sky = qubicml.Network(acquisition), random_sky(acquisition)
+    tod = 0.8 * acquisition.operator()(sky)
+    before = network.reconstruct(tod)
+    network.retrain("T", [(tod, sky)], steps=6)
+    assert network.chain["T"].factor.item() == pytest.approx(0.8, rel=1e-3)
+    ratio = network.reconstruct(tod).sigma / before.sigma
+    np.testing.assert_allclose(ratio[0][:, before.patch[0]], 1 / 0.8, rtol=1e-2)
+
+
 def test_gradients_pass_through_the_network(small, small_observation):
     network = qubicml.Network(small)
     tod = torch.tensor(small_observation.tod[0]).double().requires_grad_()

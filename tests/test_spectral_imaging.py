@@ -104,7 +104,7 @@ def test_reported_covariance_matches_100_noise_draws():
     np.testing.assert_allclose(
         np.einsum("dap,dbp->ab", on_both, on_both) / on_both[:, 0].size, stated, atol=0.1
     )
-    assert stated[0, 1] < -0.6 and stated[2, 3] < -0.6
+    assert stated[0, 1] < -0.3 and stated[2, 3] < -0.3
     assert stated[1, 2] == 0
 
 

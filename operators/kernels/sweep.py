@@ -15,8 +15,8 @@ from operators.kernels.simd import (
     lane_sum,
     load,
     multiply_add,
-    splat,
     prefetch,
+    splat,
     store,
     use_widest_vectors,
 )

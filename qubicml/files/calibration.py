@@ -1,8 +1,7 @@
 """qubicsoft's calibration files, read in place of the built-in hardware."""
 
 from collections.abc import Callable
-from configparser import ConfigParser
-from configparser import Error as ConfigError
+from configparser import ConfigParser, Error as ConfigError
 from pathlib import Path
 from typing import Any, TypeVar
 
