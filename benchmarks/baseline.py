@@ -88,7 +88,7 @@ class Baseline:
         self.preconditioner = po.DiagonalOperator(inverse, broadcast="rightward")
 
     def solve(self, tod, passes, after_pass):
-        """Run `pyoperators.pcg` until `after_pass(sky)` is true, with sky as (map, stokes, pixel)."""
+        """Run `pyoperators.pcg` until `after_pass(sky)` is true; sky is (map, stokes, pixel)."""
 
         def callback(solver):
             if after_pass(solver.x.reshape(-1, *solver.x.shape[-2:]).swapaxes(1, 2)):

@@ -36,12 +36,8 @@ def main():
         squares = squares + pulls**2 / arguments.draws
         products = products + pulls[:-1, 0] * pulls[1:, 0] / arguments.draws
 
-    print(
-        f"{arguments.job}: {arguments.draws} draws of {maps.passes} passes; the noise took {maps.noise_passes}"
-    )
-    print(
-        "GHz      patch I, Q, U        edge I, Q, U     correlation in I with the next band: found, stated"
-    )
+    print(f"{arguments.draws} draws of {maps.passes} passes; the noise took {maps.noise_passes}")
+    print("GHz      patch I, Q, U        edge I, Q, U     I with the next band: found, stated")
     patch, edge, covariance = maps.patch, maps.edge, maps.band_covariance()
     for band, about in enumerate(maps.bands):
         widths = [

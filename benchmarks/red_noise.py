@@ -38,7 +38,7 @@ FLAGGED_SHARE, FLAGGED_RUN = 0.05, 50
 
 
 class TrueWeights:
-    """N⁻¹ on the period that the noise is drawn on, whose samples beyond each scan are all missing."""
+    """N⁻¹ on the period that the noise is drawn on; samples beyond each scan are missing."""
 
     def __init__(self, acquisition, noise, valid):
         scans, period = len(acquisition.pointing.scan_starts), acquisition.pointing.period

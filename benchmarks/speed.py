@@ -43,7 +43,7 @@ JOBS = {
     "8-maps": {"instrument": {"type": "DB", "sub_bands": 8, "maps": 8}},
 }
 MARGIN = 1.05
-CONVERGED = {"tolerance": 1e-7, "max_passes": 100}
+CONVERGED = {"tolerance": 1e-7, "max_passes": 80}
 BASELINE_PASSES = 400
 SAMPLED_PASSES = 6
 
@@ -63,7 +63,8 @@ def run_command(*arguments):
     # The peak is read inside, because a child starts with its parent's high-water mark.
     script = (
         "import atexit, re, qubicml.cli;"
-        "atexit.register(lambda: print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]));"
+        "status = lambda: open('/proc/self/status').read();"
+        "atexit.register(lambda: print(re.search(r'VmHWM:\\s*(\\d+)', status())[1]));"
         "qubicml.cli.main()"
     )
     start = time.perf_counter()
@@ -83,7 +84,7 @@ def time_baseline(observation, good_enough, sky, known_passes=None):
     if np.mean(np.abs(difference) < 1e-5 * ours.std().item()) < 0.999:
         raise AssertionError("the baseline and qubicml give different timelines")
     normal = baseline.forward.T * baseline.forward
-    result["normal_s"] = seconds(lambda: normal(theirs), 5)
+    result["normal_s"] = seconds(lambda: normal(theirs), 3)
 
     if known_passes:
         ends = []
@@ -106,18 +107,20 @@ def time_baseline(observation, good_enough, sky, known_passes=None):
     }
 
 
-def time_qubicml(path, further, folder):
+def time_qubicml(path, further, folder, repeats):
     observation = qubicml.read_observation(path)
     chain = observation.acquisition.operator()
     normal, sky = chain.T @ chain, torch.randn(chain.input_space.shape)
     result = {"normal_s": seconds(lambda: normal(sky), 9)}
-    result["first_map_s"] = seconds(lambda: qubicml.reconstruct(qubicml.read_observation(path)), 3)
+    result["first_map_s"] = seconds(
+        lambda: qubicml.reconstruct(qubicml.read_observation(path)), repeats
+    )
     network = qubicml.network_for(observation)
     network.reconstruct(observation)
-    result["further_map_s"] = seconds(lambda: network.reconstruct(further), 3)
+    result["further_map_s"] = seconds(lambda: network.reconstruct(further), repeats)
     runs = [
         run_command("reconstruct", path, "-o", folder / "maps.fits", "--overwrite")
-        for _ in range(3)
+        for _ in range(repeats)
     ]
     result["command_s"], result["command_gib"] = np.median(runs, axis=0)
     return result
@@ -172,7 +175,7 @@ def run_job(name, folder, quick):
 
     passes = count_jacobi_passes(network, observation.tod, good_enough) if quick else None
     del network
-    ours |= time_qubicml(folder / "observation.h5", further, folder)
+    ours |= time_qubicml(folder / "observation.h5", further, folder, 1 if quick else 3)
     theirs = time_baseline(observation, good_enough, truth, passes)
     ratios = {
         "HᵀH": theirs["normal_s"] / ours["normal_s"],
@@ -198,7 +201,7 @@ def main():
         "jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}; default: standard"
     )
     parser.add_argument(
-        "--quick", action="store_true", help="time six of the baseline's passes, and scale"
+        "--quick", action="store_true", help="time each once; scale from 6 baseline passes"
     )
     parser.add_argument("--json", type=Path, help="write all figures here")
     arguments = parser.parse_args()

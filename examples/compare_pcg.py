@@ -48,7 +48,7 @@ def run(solve, graph):
 
 
 def compare(observation):
-    """Each method's `Result`, and the unbiased maps. All that is trained sees the same simulations."""
+    """Each method's `Result`, and the unbiased maps. All are trained on the same simulations."""
     acquisition, tod = observation.acquisition, observation.tod
     noise = observation.noise or qubicml.estimate_noise(observation)
     options = {"noise": noise, "valid": observation.valid}
@@ -98,7 +98,8 @@ def compare(observation):
 
 def print_table(results, maps, truth):
     print(
-        f"{'':23}{'set-up':>7}{'solve':>7}{'':19}{'patch, µK':>14}{'edge, µK':>14}{'signal kept':>18}"
+        f"{'':23}{'set-up':>7}{'solve':>7}{'':19}"
+        f"{'patch, µK':>14}{'edge, µK':>14}{'signal kept':>18}"
     )
     names = "".join(f"{name:>7}" for name in ("I", "Q/U") * 2) + "".join(
         f"{name:>6}" for name in "TEB"
@@ -113,9 +114,7 @@ def print_table(results, maps, truth):
             + "".join(f"{error:7.2f}" for error in errors)
             + "".join(f"{share:6.2f}" for share in kept)
         )
-    print(
-        "'signal kept' is the transfer function's mean over ℓ; compare_transfer.png has it by scale."
-    )
+    print("'signal kept' is the transfer function's mean over ℓ; compare_transfer.png has it by ℓ.")
 
 
 def draw_maps(results, maps, truth):

@@ -17,7 +17,7 @@ def _reciprocal(values: Tensor) -> Tensor:
 
 @inverts(Scaling)
 class ScalingInverse(Inverse):
-    """x = y / factor, for U, T, A, F, D and I. It is exact unless a factor is zero, which gives 0."""
+    """x = y / factor, for U, T, A, F, D and I. Exact unless a factor is zero, which gives 0."""
 
     operator: Scaling
 

@@ -116,7 +116,7 @@ class ChebyshevInverse(ProjectionInverse):
         return monitor.solution
 
     def _filter_and_check(self, projected: Tensor, monitor: "_Monitor") -> tuple[Tensor, Tensor]:
-        """The filter's sky and residual; or, if those will not do, the best that its terms allow."""
+        """The filter's sky and residual or, if those will not do, the best its terms allow."""
         terms, images = (
             projected.new_empty(len(self.coefficients), projected.numel()) for _ in "ti"
         )

@@ -57,6 +57,9 @@ class CoObservationGraph(nn.Module):
     the latest timelines, unless it is fixed.
     """
 
+    prior_weights: Tensor | None
+    prior_sky: Tensor | None
+
     def __init__(
         self,
         before: Sequence[Operator],
@@ -162,7 +165,7 @@ class CoObservationGraph(nn.Module):
         return self.readouts[0].group_of_plane[0]
 
     def by_pixel(self, sky: Tensor) -> Tensor:
-        """A vector as (..., group, pixel, m), where m counts a group's maps and Stokes parameters."""
+        """A vector as (..., group, pixel, m), with m a group's maps × Stokes parameters."""
         return sky.reshape(*self.space.batch_of(sky), self.groups, -1, sky.shape[-1]).mT
 
     def from_pixels(self, values: Tensor) -> Tensor:

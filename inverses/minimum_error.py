@@ -50,7 +50,7 @@ class MinimumErrorInverse(ChebyshevInverse):
 
     @cached_property
     def _noise(self) -> tuple[Tensor, float]:
-        """R with R Rᵀ = N⁻¹ as (map, pixel, 2, 2), in units of the least variance; and that unit."""
+        """R Rᵀ = N⁻¹: R as (map, pixel, 2, 2), in units of the least variance, and that unit."""
         graph = self.graph
         split = self.covariance.blocks.unflatten(-1, (-1, 3)).unflatten(-3, (-1, 3))
         own = split.diagonal(dim1=2, dim2=4).permute(0, 4, 1, 2, 3).flatten(0, 1)[..., 1:, 1:]

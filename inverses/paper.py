@@ -82,7 +82,7 @@ class PaperInverse(ProjectionInverse):
 
     @torch.no_grad()
     def learn(self, examples: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Least squares on the patch, from pairs of timelines and true skies on the graph's pixels."""
+        """Least squares on the patch, from timelines and true skies on the graph's pixels."""
         graph, columns, targets = self.graph, [], []
         for timelines, sky in examples:
             projected, terms = graph.back_project(timelines)[0], []

@@ -26,7 +26,8 @@ def minimise(
     scale = torch.cat(
         [(p.detach().abs().mean() or torch.tensor(1.0)).expand(p.numel()) for p in chosen]
     )
-    scale, history, best = FIRST_STEP * scale.double(), [], np.zeros(len(start))
+    scale, best = FIRST_STEP * scale.double(), np.zeros(len(start))
+    history: list[float] = []
 
     def move(offset: NDArray) -> None:
         values = (start + scale * torch.from_numpy(offset)).split([p.numel() for p in chosen])

@@ -15,7 +15,7 @@ from inverses.lattice import lattice
 SPACING_RAD = math.radians(3)
 SPACING_BETWEEN_MAPS_RAD = math.radians(2)
 SPACING_PIXELS = 2.5
-MAX_UNKNOWNS = 4000
+MAX_UNKNOWNS = 5000
 ROWS_PER_UNKNOWN = 60
 MIN_ROWS = 100_000
 # Added to the coarse matrix, which comes from a sample of rows, so that it overrates no mode: this

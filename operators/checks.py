@@ -20,6 +20,6 @@ def dot_test(operator: Operator, dtype: torch.dtype = torch.float64, seed: int =
 
 @torch.no_grad()
 def condition_number(operator: Operator, cutoff: float = 1e-7) -> float:
-    """cond(HᵀH) = (s_max/s_min)², over singular values above `cutoff` · s_max. For small problems."""
+    """cond(HᵀH) = (s_max/s_min)², over singular values above `cutoff` · s_max. It is dense."""
     values = torch.linalg.svdvals(operator.dense())
     return (values[0] / values[values > cutoff * values[0]][-1]).item() ** 2

@@ -20,7 +20,7 @@ LEAST_SUPPORT = 0.05
 
 
 def red_spectrum(frequency: Any, knee: Any, slope: Any, duration: float) -> Any:
-    """(knee/f)^slope, level below 1/(2 duration), where a scan can no longer tell frequencies apart."""
+    """(knee/f)^slope, level below 1/(2 duration), which a scan cannot tell from zero."""
     return (knee / frequency.clip(min=0.5 / duration)) ** slope
 
 
@@ -33,8 +33,8 @@ class CorrelatedWeights(WhiteWeights):
     samples alone, so gaps and the ends of scans let no drift through. W is linear and ignores
     flagged values, so the map is unbiased; far from gaps it is N⁻¹.
 
-    `knee` (Hz), `slope` and `coupling` (c, in W) broadcast to (focal plane, detector), and the common
-    mode's knee and slope to (focal plane,). Scans begin at `starts` and are independent.
+    `knee` (Hz), `slope` and `coupling` (c, in W) broadcast to (focal plane, detector), and the
+    common mode's knee and slope to (focal plane,). Scans begin at `starts` and are independent.
     """
 
     def __init__(
@@ -143,7 +143,11 @@ class _ScanWhitener:
         self.common = None
         if strength > 0 and common[0] > 0:
             self.direction = direction / strength.sqrt()
-            excess = strength * red_spectrum(frequency, *common, samples * period) / own.mean(0)
+            excess = (
+                strength
+                * red_spectrum(frequency, common[0], common[1], samples * period)
+                / own.mean(0)
+            )
             support = mask if len(mask) == 1 else self.direction.square().float()[None] @ mask
             self.common = _LocalMean(1 - (1 + excess[None]) ** -0.5, length, support)
 

@@ -70,10 +70,10 @@ def coarse_matrix(
         return torch.from_numpy(out)
 
     picks = _pick_rows(rows, weights, most)
-    # Rows whose two brightest peaks fall on the same nodes add to the same blocks: keep them together.
+    # Rows whose two brightest peaks fall on the same nodes add to the same blocks: group them.
     entries = picks["detector"] * len(rows.peaks)
     first, second = (
-        spread[0][rows.index[0, picks["sample"], entries + peak], 0].astype(np.int64)
+        spread[0][rows.pixels[0, picks["sample"], entries + peak], 0].astype(np.int64)
         for peak in (0, min(table.taps, len(rows.peaks) - 1))
     )
     half = _total(in_threads(work, picks[np.argsort(first * slots + second)]))
@@ -83,7 +83,7 @@ def coarse_matrix(
 
 def _pick_rows(rows: Rows, mask: NDArray, most: int) -> NDArray:
     """Evenly spread rows, with weights that make up for the rest."""
-    samples, detectors = len(rows.pole), rows.index.shape[2] // len(rows.peaks)
+    samples, detectors = len(rows.pole), rows.pixels.shape[2] // len(rows.peaks)
     count = min(most, samples * detectors)
     picks, number = np.empty(count, PICK), np.arange(count)
     picks["sample"], picks["weight"] = number * samples // count, samples * detectors / count

@@ -38,7 +38,7 @@ class PeakTable:
     ) -> None:
         self.nside = nside
         self.rotations = np.array(rotations, dtype=float, order="C")
-        self.velocity = np.zeros((len(self.rotations), 3)) + velocity
+        self.velocity = np.zeros((len(self.rotations), 3)) + np.asarray(velocity)
         self.directions = np.array(directions, dtype=float)
         self.axes = np.array(axes, dtype=float)
         self.taps = 4 if bilinear else 1

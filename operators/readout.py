@@ -45,7 +45,7 @@ class Readout:
         return self.replace(gains=(by_plane * factor[:, None]).reshape(self.gains.shape))
 
     def fed(self, factor: NDArray) -> Self:
-        """With each of its maps multiplied by `factor`, which goes into the gains as far as it can."""
+        """With each of its maps multiplied by `factor`, whose size goes into the gains."""
         scale = np.abs(factor * (self.mixing != 0)).max(1, keepdims=True)
         mixing = np.divide(self.mixing * factor, scale, out=self.mixing.copy(), where=scale > 0)
         return self.replace(gains=self.gains * scale, mixing=mixing)
@@ -64,7 +64,7 @@ class Readout:
 
     @cached_property
     def group_of_plane(self) -> tuple[int, NDArray]:
-        """The most equal runs that the maps fall into with no plane joining two, and each plane's."""
+        """The most equal runs of maps such that no plane joins two, and each plane's run."""
         maps = self.mixing.shape[1]
         for groups in range(maps, 0, -1):
             if maps % groups == 0:
@@ -83,7 +83,7 @@ class Readout:
             bands = slice(plane * count, (plane + 1) * count)
             maps = slice(group * size, (group + 1) * size)
             rows = Rows(
-                index=table.index[bands],
+                pixels=table.index[bands],
                 shares=table.shares[bands].astype(dtype, copy=False),
                 pole=_aligned(table.rotations[:, :, 2], dtype),
                 plate=_aligned(self.plate, dtype),
@@ -169,7 +169,7 @@ def tile_scratch(rows: Rows) -> tuple[NDArray, NDArray]:
 
 def between_flushes(samples: NDArray, rows: Rows, pixels: int) -> list[NDArray]:
     """Cut `samples` into the runs after which sums move to float64."""
-    hits = len(samples) * len(rows.layers) * rows.index.shape[-1] / pixels
+    hits = len(samples) * len(rows.layers) * rows.pixels.shape[-1] / pixels
     return np.array_split(samples, min(len(samples), 1 + int(hits / HITS_BETWEEN_FLUSHES)))
 
 

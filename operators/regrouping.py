@@ -64,7 +64,7 @@ def mix_bands(matrix: Tensor, skies: Tensor) -> Tensor:
 
 
 class BandSum(Operator):
-    """Sum: add the power of the consecutive sub-bands that fall on each of `planes` focal planes."""
+    """Sum: add the power of the consecutive sub-bands on each of `planes` focal planes."""
 
     symbol = "Sum"
 

@@ -20,6 +20,8 @@ class Sequential(Operator):
     or a changed parameter takes effect at once. Index it by position, slice or symbol.
     """
 
+    fused: bool
+
     def __init__(self, *operators: Operator, fused: bool = True) -> None:
         members: list[Operator] = []
         for operator in operators:
@@ -88,7 +90,7 @@ class Sequential(Operator):
         self.input_space, self.output_space = swapped.input_space, swapped.output_space
 
     def __repr__(self) -> str:
-        rows = [("", "", "module", "kind", "gives", "parameters")]
+        rows: list[tuple[str, ...]] = [("", "", "module", "kind", "gives", "parameters")]
         rows += [(str(position), *member.columns()) for position, member in enumerate(self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,4 +1,4 @@
-"""From QUBIC's timelines to maps of the sky. The names that it exports are listed in __init__.pyi."""
+"""From QUBIC's timelines to maps of the sky. Its public names are listed in __init__.pyi."""
 
 import lazy_loader
 

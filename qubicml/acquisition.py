@@ -1,6 +1,8 @@
 """An instrument, a scan and a sky: the forward operator H."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import psutil
@@ -18,7 +20,7 @@ from operators.smoothing import PeakGaussian
 from operators.spaces import SkySpace, TimelineSpace
 from qubicml.errors import InputError
 from qubicml.files.calibration import load_hardware
-from qubicml.instrument.bands import MapBand
+from qubicml.instrument.bands import MapBand, SubBand
 from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.model import Instrument
 from qubicml.pointing import Pointing
@@ -94,13 +96,13 @@ class Acquisition:
         hardware, banded = instrument.hardware, self.sky_space.bands is not None
         chain: list[Operator] = []
 
-        def add(operator_class: type[Operator], *arguments: object) -> None:
+        def add(operator_class: Callable[..., Operator], *arguments: object) -> None:
             chain.append(
                 operator_class(chain[-1].output_space if chain else self.sky_space, *arguments)
-            )  # type: ignore[arg-type]
+            )
 
-        def each(quantity: object) -> NDArray:
-            values = np.array([quantity(sub_band) for sub_band in instrument.sub_bands])  # type: ignore[operator]
+        def each(quantity: Callable[[SubBand], Any]) -> NDArray:
+            values = np.array([quantity(sub_band) for sub_band in instrument.sub_bands])
             return values if banded else values[0]
 
         if banded:
@@ -140,7 +142,7 @@ class Acquisition:
 
     @cached_property
     def sub_band_shares(self) -> NDArray:
-        """(map, sub-band): each sub-band's share in its map's response to a uniform sky in µK_CMB."""
+        """(map, sub-band): each one's share in its map's response to a uniform sky in µK_CMB."""
         instrument, maps = self.instrument, self.settings.instrument.maps
         slopes = scalings.planck_slope(
             constant(1e9 * instrument.frequencies), self.settings.sky.temperature_k

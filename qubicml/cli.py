@@ -54,7 +54,7 @@ class Preconditioner(StrEnum):
 
 @contextmanager
 def _stages(count: int) -> Iterator[Any]:
-    """A progress bar, as a function that names the next stage or, with `again`, renames this one."""
+    """A progress bar, as a function that names the next stage, or with `again` this one."""
     columns = progress.SpinnerColumn(), progress.BarColumn(), progress.TimeElapsedColumn()
     console = Console(stderr=True)
     text = progress.TextColumn("{task.description}", markup=False)
@@ -108,9 +108,7 @@ def simulate(
     output: Output,
     sky: Annotated[
         list[Path] | None,
-        Option(
-            help="A HEALPix map: one for all bands, each map or each sub-band. Default: the built-in sky."
-        ),
+        Option(help="A map: one for all bands, each map or each sub-band. Default: built in."),
     ] = None,
     pointing: Annotated[
         Path | None, Option(help="A qubicsoft pointing file, in place of the settings' scan.")
@@ -258,7 +256,7 @@ def reconstruct(
             )
             chosen = qubicml.network_for(
                 observation, (form or Form.unbiased).value, known, estimate_noise
-            )  # type: ignore[arg-type]
+            )
         chosen.solver = solver
         stage("solving")
 
@@ -271,7 +269,7 @@ def reconstruct(
             method.value,
             network=chosen,
             preconditioner=preconditioner.value,
-            callback=show,  # type: ignore[arg-type]
+            callback=show,
         )
         stage("writing")
         qubicml.write_maps(output, maps, overwrite)
@@ -280,7 +278,8 @@ def reconstruct(
 
     solved, seen = maps.solved_seen.sum(), (maps.coverage_seen > 0).sum()
     print(
-        f"{output}: {maps.method}: {maps.solution}; {solved} pixels solved, {max(seen - solved, 0)} inseparable"
+        f"{output}: {maps.method}: {maps.solution}; "
+        f"{solved} pixels solved, {max(seen - solved, 0)} inseparable"
     )
     if maps.transfer is not None:
         print(f"share of the signal kept:\n{maps.transfer}")
@@ -291,7 +290,7 @@ def reconstruct(
 
 def main() -> None:
     """Run the command, and give any failure that is not a bug as one line."""
-    # Importing torch makes a million objects that live to the end: spare the collector their visits.
+    # The many objects that torch makes on import live to the end: spare the collector the visits.
     gc.set_threshold(100_000)
     try:
         app()

@@ -77,7 +77,7 @@ class Maps:
         return np.where(self.solved_seen[first[0]] & self.solved_seen[second[0]], values, UNSEEN)
 
     def band_covariance(self, stokes: int = 0) -> NDArray:
-        """Each pixel's covariance between the maps in one Stokes parameter, as (map, map, pixel)."""
+        """Each pixel's covariance between maps in one Stokes parameter, as (map, map, pixel)."""
         pairs = [(band, stokes) for band in range(len(self.bands))]
         return self.whole_sky(
             np.array([[self.covariance_between(a, b) for b in pairs] for a in pairs]), UNSEEN

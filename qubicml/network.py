@@ -81,7 +81,8 @@ class Network(Sequential):
             valid,
             prior,
         )
-        self.choices, self.follows_noise = choices, follows_noise
+        self.choices: dict[str, Any] = choices
+        self.follows_noise = follows_noise
         vars(self)["chain"] = chain  # not a member of this chain
         self.graph.precision, self.graph.fixed_precision = precision, True
         self.solver = acquisition.settings.solver
@@ -151,7 +152,9 @@ class Network(Sequential):
         Returns the mean square error on the patch, in µK², at each trial.
         """
         pairs, graph, chosen = list(self._examples(examples)), self.graph, self[module]
-        own = [p for name, p in chosen.named_parameters() if not name.startswith("graph.")]
+        own: list[Tensor] = [
+            p for name, p in chosen.named_parameters() if not name.startswith("graph.")
+        ]
         own = own or list(chosen.buffers())  # an analytic inverse has its operator's constants
 
         def losses() -> Iterator[Tensor]:
@@ -191,7 +194,7 @@ class Network(Sequential):
         return solution
 
     def reconstruct(self, observation: Any, callback: Callback | None = None) -> Maps:
-        """The maps of an `Observation` of this scan, or of its bare timelines. Check their `status`."""
+        """The maps of an `Observation` of this scan, or of bare timelines. Check `status`."""
         network, tod = self.suited_to(observation)
         transfer = None if self.form == "unbiased" else network.transfer
         return network.as_maps(network.solve(tod, callback), f"network, {self.form}", transfer)
@@ -212,15 +215,17 @@ class Network(Sequential):
             )
         if noise == self.noise and np.array_equal(self.valid, observation.valid):  # type: ignore[arg-type]
             return self, observation.tod
-        options = dict(noise=noise, valid=observation.valid, prior=self.prior, chain=self.chain)
         twin = Network(
             self.acquisition,
             self.form,
-            **options,
+            noise=noise,
+            valid=observation.valid,
+            prior=self.prior,
+            chain=self.chain,
             train=False,
             precision=self.graph.precision,
             **self.choices,
-        )  # type: ignore[arg-type]
+        )
         twin.solver = self.solver
         for place, member in enumerate(self):
             if member is self.unmixing:

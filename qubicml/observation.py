@@ -48,15 +48,15 @@ class Observation:
     @property
     def flagged(self) -> int:
         """The number of samples left out."""
-        return 0 if self.valid is None else self.valid.size - np.count_nonzero(self.valid)
+        return 0 if self.valid is None else self.valid.size - int(np.count_nonzero(self.valid))
 
 
 def _shaped(values: NDArray, shape: tuple[int, int, int], what: str) -> NDArray:
     planes, detectors, samples = shape
     if values.shape not in (shape, (planes * detectors, samples), (math.prod(shape),)):
         raise InputError(
-            f"{what} have shape {values.shape}, but the settings and the pointing give {planes} focal "
-            f"plane(s), {detectors} detectors and {samples} samples"
+            f"{what} have shape {values.shape}, but the settings and the pointing give "
+            f"{planes} focal plane(s), {detectors} detectors and {samples} samples"
         )
     return values.reshape(shape)
 
@@ -69,7 +69,7 @@ def _valid_samples(tod: NDArray, flags: Any) -> NDArray | None:
         if flags is not None:
             flags = np.asarray(flags)
             every = flags.shape == tod.shape[-1:]
-            valid &= (flags if every else _shaped(flags, tod.shape, "the flags")) == 0  # type: ignore[arg-type]
+            valid &= (flags if every else _shaped(flags, tod.shape, "the flags")) == 0
         low = tod.min(-1, keepdims=True, where=valid, initial=np.inf)
         high = tod.max(-1, keepdims=True, where=valid, initial=-np.inf)
         if not valid.any():

@@ -23,8 +23,9 @@ def external_prior(
 ) -> Prior:
     """A prior from one external map for each map sought, as (map, stokes, pixel) in µK_CMB.
 
-    `sigma` is their noise in each pixel. NaN or UNSEEN in either leaves that pixel to the timelines.
-    Maps with the beam `fwhm_deg` are smoothed to each band's resolution; otherwise they already have it.
+    `sigma` is their noise in each pixel. NaN or UNSEEN in either leaves that pixel to the
+    timelines. Maps with the beam `fwhm_deg` are smoothed to each band's resolution; without it they
+    must have that resolution already.
     """
     space, bands = acquisition.sky_space, acquisition.map_bands()
     shape, stokes = (len(bands), *space.shape[-2:]), len(space.stokes)

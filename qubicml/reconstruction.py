@@ -27,7 +27,7 @@ def network_for(
     prior: Prior | None = None,
     estimate: bool = False,
 ) -> Network:
-    """A network with the observation's flags and noise, which is estimated if it has none or on request.
+    """A network with the observation's flags and noise, estimated if absent or on request.
 
     The unbiased form is left to fit itself to the first timelines, which costs no extra pass.
     """
@@ -78,7 +78,9 @@ def solve_by_pcg(
     """PCG on the same equations as the network's, for a sky on the pixels seen."""
     graph, inverse = network.graph, network.unmixing
     timelines = torch.as_tensor(tod).reshape(network.input_space.shape)
-    limits = network.solver.model_dump(exclude={"noise_share"}) | {"callback": callback}
+    limits: dict[str, Any] = network.solver.model_dump(exclude={"noise_share"}) | {
+        "callback": callback
+    }
     projected, _ = graph.back_project(timelines)
     if preconditioner == "coverage":
         scale = _jacobi_scale(network)

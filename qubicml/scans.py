@@ -72,7 +72,7 @@ def _zigzag(travel: NDArray, span: float) -> NDArray:
 
 
 def _plate(scan: ScanSettings, time: NDArray, step: NDArray, random: Random) -> NDArray:
-    """Spinning, or at one of the positions from 0° to 90°: drawn at random, or the next each `step`."""
+    """Spinning, or at positions from 0° to 90°: drawn at random, or the next at each `step`."""
     if scan.plate == "spinning":
         return 360 * (time * scan.plate_frequency_hz % 1)
     positions = int(90 / scan.plate_step_deg + 1)

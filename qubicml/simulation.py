@@ -54,7 +54,7 @@ def observe(
 
 
 def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:
-    """What each sub-band sees, as (sub-band, stokes, pixel), with NaN where the sky has no value."""
+    """What each sub-band sees, as (sub-band, stokes, pixel), NaN where the sky has no value."""
     space, count = acquisition.sky_space, len(acquisition.instrument.sub_bands)
     skies = np.array(sky, dtype=float, ndmin=3)
     skies = skies[:, :1] if space.stokes == "I" and skies.shape[1] == 3 else skies

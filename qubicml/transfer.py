@@ -40,7 +40,8 @@ def measure_transfer(
 ) -> TransferFunction:
     """Pass noiseless skies of pure T, E and B through `method`, and compare them on the patch.
 
-    `method` takes timelines to a sky on the graph's pixels. Each sky is white and the same in every map.
+    `method` takes timelines to a sky on the graph's pixels. Each sky is white, and the same in
+    every map.
     """
     harmonics, stokes = Harmonics(graph.space), len(graph.space.stokes)
     edges = np.unique(np.linspace(2, harmonics.lmax + 1, BINS + 1).astype(int))

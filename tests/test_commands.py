@@ -145,7 +145,7 @@ def test_mistakes_get_one_line_and_lose_nothing(run, observed, tmp_path):
         "reconstruct obs.h5 --prior sky.fits -o maps.fits": "--prior-noise",
         "reconstruct obs.h5 --tolerance 5 -o maps.fits": "tolerance",
         "simulate settings.toml --sky sky.fits --sky sky.fits -o new.h5": "give 1 of shape",
-        "import settings.toml --pointing obs.h5 --tod obs.h5 -o new.h5": "obs.h5: the pointing has no azimuth",
+        "import settings.toml --pointing obs.h5 --tod obs.h5 -o new.h5": "has no azimuth",
     }
     for command, cause in causes.items():
         message, _ = run(*command.split())

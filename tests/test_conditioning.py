@@ -60,9 +60,7 @@ def test_the_network_brings_the_patch_near_the_identity(reference):
         distance(network["P"].filter(graph.back_project(tod)[0])),
         distance(network.solve(tod).sky),
     )
-    print(
-        f"|H⁻¹H x − x|/|x| on the patch: {fixed:.1e} for the filter alone, {checked:.1e} after its check"
-    )
+    print(f"|H⁻¹H x − x|/|x| on the patch: {fixed:.1e} filter alone, {checked:.1e} checked")
     assert fixed < 1e-2
     assert checked < 1e-4
 

@@ -70,26 +70,48 @@ def imitate_qubicsoft(acquisition, closed):
     )
     columns = [("name", "S16"), *((name, float) for name in "tre"), ("n", int)]
     detector = SimpleNamespace(
-        center=instrument.detector_centres, area=2.7e-3**2, efficiency=0.8, quadrant=3, nep=2.05e-16,
-        fknee=0, fslope=1, tau=np.array(acquisition.settings.instrument.tau_s),
-    )  # fmt: skip
+        center=instrument.detector_centres,
+        area=2.7e-3**2,
+        efficiency=0.8,
+        quadrant=3,
+        nep=2.05e-16,
+        fknee=0,
+        fslope=1,
+        tau=np.array(acquisition.settings.instrument.tau_s),
+    )
     live = Sized(
-        length=len(instrument), config="TD", FRBW=0.25, ripples=False, use_file=False, d={}, detector=detector,
+        length=len(instrument),
+        config="TD",
+        FRBW=0.25,
+        ripples=False,
+        use_file=False,
+        d={},
+        detector=detector,
         filter=SimpleNamespace(nu=150e9, bandwidth=37.5e9),
         horn=Sized(length=64, open=np.arange(64) >= closed, spacing=0.014, radius=0.0066, angle=45),
         optics=SimpleNamespace(polarizer=True, components=np.array(hardware.optics[150], columns)),
-        synthbeam=SimpleNamespace(kmax=1, fraction=1.0, peak150=SimpleNamespace(fwhm=np.radians(0.93))),
+        synthbeam=SimpleNamespace(
+            kmax=1, fraction=1.0, peak150=SimpleNamespace(fwhm=np.radians(0.93))
+        ),
         primary_beam=SimpleNamespace(fwhm=np.radians(13), nu=150),
-    )  # fmt: skip
+    )
     return SimpleNamespace(
-        instrument=live, comm=SimpleNamespace(size=1), interp_projection=False, photon_noise=True,
-        effective_duration=3, psd=None,
+        instrument=live,
+        comm=SimpleNamespace(size=1),
+        interp_projection=False,
+        photon_noise=True,
+        effective_duration=3,
+        psd=None,
         sampling=Sized(**vars(pointing), length=len(pointing), date_obs=Time([pointing.start])),
         scene=Sized(
-            length=12288, nside=32, kind="IQU", absolute=False, temperature=2.7255,
+            length=12288,
+            nside=32,
+            kind="IQU",
+            absolute=False,
+            temperature=2.7255,
             atmosphere=SimpleNamespace(transmission=1.0),
         ),
-    )  # fmt: skip
+    )
 
 
 def test_a_live_acquisition_directly_and_through_the_export(tmp_path):

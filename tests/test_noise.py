@@ -62,7 +62,7 @@ class TestCorrelatedWeights:
             31, sky={"nside": 8}, scan=scan, instrument={"tau_s": 1.5}, noise=noise
         )
         model, valid = qubicml.NoiseModel.of(acquisition), ~gaps(acquisition.tod_shape)
-        (_, detectors, samples), unit = valid.shape, model.sigma.max()
+        samples, unit = valid.shape[-1], model.sigma.max()
         frequency = np.maximum(np.fft.rfftfreq(2 * samples), 0.5 / samples)
         lags = np.abs(np.arange(samples) - np.arange(samples)[:, None])
         own, common = (

@@ -22,7 +22,7 @@ def test_noise_and_units_do_not_depend_on_the_sub_bands(sub_bands):
     np.testing.assert_allclose(
         photon_nep(acquisition.instrument, 150), photon_nep(single.instrument, 150)
     )
-    sky = np.zeros((3, 12288)) + [[100], [0], [0]]
+    sky = np.outer([100.0, 0, 0], np.ones(12288))
     maps = qubicml.reconstruct(qubicml.observe(acquisition, sky, noiseless=True))
     np.testing.assert_allclose(maps.sky[:, 0][maps.patch], 100, rtol=1e-3)
 

@@ -1,6 +1,6 @@
 """Parts of the normal matrix HᵀH: its block on each pixel, or all of it on a coarse grid.
 
-Both kernels add half of Σ weight · h hᵀ over rows h of H, so the matrix is `out` plus its transpose.
+Both kernels add half of Σ weight · h hᵀ over rows h of H, so the matrix is `out` + `out`ᵀ.
 A 3×3 block is stored as three quads.
 """
 
@@ -26,7 +26,7 @@ class Terms(NamedTuple):
 def _add_terms(
     terms: Terms, count: int, mixing: NDArray, node: int, response: NDArray, share: float
 ) -> int:
-    """Add share · mixing · response to the node's terms, making them if need be. Returns the count."""
+    """Add share · mixing · response to the node's terms, new or not. Returns their count."""
     for map_ in range(len(mixing)):
         if mixing[map_] == 0:
             continue
@@ -60,9 +60,9 @@ def _add_outer(out: NDArray, block: int, left: tuple, right: NDArray) -> None:
 def add_pixel_blocks(
     samples: NDArray, rows: Rows, mask: NDArray, out: NDArray, responses: NDArray, terms: Terms
 ) -> None:
-    """`out` is (pixel, map, map, 3, 4), and `responses` is scratch space for a tile of detectors."""
+    """`out` is (pixel, map, map, 3, 4), and `responses` is scratch space for one tile."""
     peaks, bands, maps = len(rows.peaks), len(rows.mixing), out.shape[1]
-    detectors, tile = rows.index.shape[2] // peaks, responses.shape[1] // (LANES * peaks)
+    detectors, tile = rows.pixels.shape[2] // peaks, responses.shape[1] // (LANES * peaks)
     one, half = out.dtype.type(1), out.dtype.type(0.5)
     # In one sub-band, the nearest pixels of a detector's peaks are degrees apart: nothing to merge.
     apart = rows.mixing.size == 1 and not rows.shares.size
@@ -75,7 +75,7 @@ def add_pixel_blocks(
                 weight = mask[detector, t] if mask.size else one
                 count, offset = 0, (detector - first) * peaks
                 for band in range(bands):
-                    own, pixels = responses[band], rows.index[band, t, detector * peaks :]
+                    own, pixels = responses[band], rows.pixels[band, t, detector * peaks :]
                     for peak in range(peaks):
                         response = load(own, offset + peak)
                         if apart:
@@ -117,7 +117,7 @@ def add_coarse_matrix(
         for band in range(len(rows.mixing)):
             fill_responses(rows, band, t, start, start + peaks, responses)
             for peak in range(peaks):
-                pixel, response = rows.index[band, t, start + peak], load(responses, peak)
+                pixel, response = rows.pixels[band, t, start + peak], load(responses, peak)
                 for k in range(nodes.shape[1]):
                     node, share = nodes[pixel, k], shares[pixel, k]
                     count = _add_terms(terms, count, rows.mixing[band], node, response, share)

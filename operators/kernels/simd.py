@@ -7,9 +7,12 @@ Positions count quads from the start of a contiguous array and are not checked.
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
+
+# An intrinsic is called without its first argument, which type checkers cannot know.
+intrinsic: Any = extending.intrinsic
 
 LANES = 4
 _INT32 = ir.IntType(32)

@@ -29,7 +29,7 @@ BLOCK_SAMPLES = 16
 class Rows(NamedTuple):
     """One focal plane's rows of the pointing matrix, in the form that the kernels expand."""
 
-    index: NDArray  # (sub-band, sample, entry): the pixel's number among those seen
+    pixels: NDArray  # (sub-band, sample, entry): the pixel's number among those seen
     shares: NDArray  # (sub-band, sample, entry): bilinear weights; empty for the nearest pixel
     pole: NDArray  # (sample, 3): the sky's north pole in the instrument's frame
     plate: NDArray  # (sample, 2): cos 4φ, sin 4φ
@@ -98,12 +98,12 @@ def sweep(
 
     The gains are (sub-band, detector). Without `read_gains` the values come from `timelines`
     (detector, sample); without `write_gains` they go there; with both, `timelines` multiplies them
-    unless it is empty. `cells` is (layer, pixel, 2, 4): the sky, and beside it the sum that is added
-    to, so that reading a pixel also fetches its sum. `values` and `responses` are scratch space
-    for one tile of detectors.
+    unless it is empty. `cells` is (layer, pixel, 2, 4): the sky, and beside it the sum that is
+    added to, so that reading a pixel also fetches its sum. `values` and `responses` are scratch
+    space for one tile of detectors.
     """
     peaks, bands = len(rows.peaks), len(rows.layers)
-    detectors = rows.index.shape[2] // peaks
+    detectors = rows.pixels.shape[2] // peaks
     for block in range(0, len(samples), BLOCK_SAMPLES):
         for first in range(0, detectors, len(values)):
             count = min(len(values), detectors - first)
@@ -112,7 +112,7 @@ def sweep(
                 for d in range(count):
                     values[d] = 0 if read_gains.size else 1
                 for band in range(bands):
-                    pixels, response = rows.index[band, t, start:], responses[band]
+                    pixels, response = rows.pixels[band, t, start:], responses[band]
                     for quad in range((stop - start) // LANES, (stop - start) // 2, LANES):
                         prefetch(pixels, quad)  # the next tile's indices
                     fill_responses(rows, band, t, start, stop, response)
@@ -128,7 +128,7 @@ def sweep(
                     for d in range(count):
                         values[d] *= timelines[first + d, t]
                 for band in range(bands):
-                    pixels, response = rows.index[band, t, start:], responses[band]
+                    pixels, response = rows.pixels[band, t, start:], responses[band]
                     sky, gains = cells[rows.layers[band]], write_gains[band, first:]
                     for d in range(count):
                         _write(sky, pixels, response, d * peaks, peaks, values[d] * gains[d])

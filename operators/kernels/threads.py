@@ -18,7 +18,9 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     Reference counting is off, since threads would fight over the counts of the arrays that they
     share. A kernel therefore cannot allocate: its caller hands it scratch space.
     """
-    options = dict(nogil=True, cache=True, error_model="numpy", forceinline=True, _nrt=False)
+    options: dict[str, Any] = dict(
+        nogil=True, cache=True, error_model="numpy", forceinline=True, _nrt=False
+    )
     return numba.njit(fastmath={"contract", "nsz", "nnan", "ninf"}, **options)(function)
 
 

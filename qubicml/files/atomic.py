@@ -23,7 +23,7 @@ def require_writable(path: str | PathLike, overwrite: bool) -> None:
 
 @contextmanager
 def replacing(path: str | PathLike, overwrite: bool) -> Iterator[Path]:
-    """A temporary path beside `path`, with the same ending, which takes its place if all goes well."""
+    """A temporary path beside `path`, with the same ending, that takes its place on success."""
     require_writable(path, overwrite)
     target = Path(path).resolve()
     temporary = target.with_name(f".{uuid4().hex}{target.suffix}")

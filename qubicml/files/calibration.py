@@ -46,6 +46,7 @@ def load_hardware(settings: Settings) -> Hardware:
         with reading(path, f"qubicsoft's {part} file"):
             return read(path)
 
+    gaussian: Beam | None = GaussianBeam() if files.beam_shape == "gaussian" else None
     detectors = load("detectors", _read_detectors, parts.built_in_detectors(config))
     return Hardware(
         detectors=detectors.doubled() if settings.instrument.grids == 2 else detectors,
@@ -54,7 +55,7 @@ def load_hardware(settings: Settings) -> Hardware:
             band: load("optics", _read_optics, parts.built_in_optics(config, band), band)
             for band in settings.instrument.bands_ghz
         },
-        beam=load("beam", _read_beam, GaussianBeam() if files.beam_shape == "gaussian" else None),
+        beam=load("beam", _read_beam, gaussian),
         peaks=load("peaks", _read_peaks, None, settings.instrument.bands_ghz[0])
         if files.peaks
         else None,

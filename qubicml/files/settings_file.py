@@ -13,7 +13,7 @@ FILE_NAMES = ("detectors", "horns", "optics", "beam", "peaks", "hardware")
 
 
 def read_settings(path: str | PathLike, calibration: str | PathLike | None = None) -> Settings:
-    """Read a `.dict` or TOML file. `calibration` is a folder that replaces the built-in hardware."""
+    """Read a `.dict` or TOML file. `calibration` is a folder of qubicsoft's files."""
     path = Path(path)
     with reading(path, "settings in UTF-8 text"):
         if path.stat().st_size > MAX_BYTES:

@@ -1,4 +1,4 @@
-"""HEALPix maps in whatever ordering, unit, frame and polarisation convention their header states."""
+"""HEALPix maps in any ordering, unit, frame and polarisation convention that a header states."""
 
 import re
 import warnings
@@ -63,8 +63,7 @@ def _stokes_columns(table: Any) -> list:
     count = table.data.field(0).size
     if not partial and (
         not healpy.isnpixok(count)
-        or (count != 12 * table.header.get("NSIDE", count) ** 2
-        and "NSIDE" in table.header)
+        or (count != 12 * table.header.get("NSIDE", count) ** 2 and "NSIDE" in table.header)
     ):
         raise InputError(f"{count} values are not a HEALPix map of the nside that it states")
     names = [column.name.upper() for column in columns[:3]]

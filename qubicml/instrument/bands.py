@@ -1,6 +1,7 @@
 """How the bands are cut into sub-bands, and which sub-bands feed each map."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,7 @@ class SubBand:
 
 @dataclass(frozen=True)
 class MapBand:
-    """What one map holds: the mean of its sub-bands' skies, weighted by the instrument's response."""
+    """What one map holds: the mean of its sub-bands' skies, weighted by the response to each."""
 
     frequency_ghz: float
     low_ghz: float
@@ -58,5 +59,5 @@ def cut_bands(settings: InstrumentSettings) -> list[SubBand]:
     return [
         SubBand(band, float(band * (low + high) / 2), float(band * (high - low)))
         for band in bands
-        for low, high in zip(edges[:-1], edges[1:], strict=True)
+        for low, high in pairwise(edges)
     ]

@@ -56,7 +56,7 @@ class Horns(Section):
 
 
 class MeasuredPeaks(Section):
-    """Peaks from a synthesised-beam file, each as (frequency, detector, peak); angles in radians."""
+    """Peaks from a synthesised-beam file, as (frequency, detector, peak); angles in radians."""
 
     frequencies_ghz: list[float]
     theta: list[list[list[float]]]

@@ -89,7 +89,7 @@ class Instrument:
 
     @cached_property
     def peaks(self) -> Peaks:
-        """The brightest peaks that reach `peak_fraction` of each detector's total, brightest first."""
+        """The brightest peaks that reach `peak_fraction` of each detector's total, in order."""
         measured = self.hardware.peaks
         each = [
             self._measured_peaks(measured, nu) if measured else self._interference_peaks(nu)

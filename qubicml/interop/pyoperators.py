@@ -1,4 +1,4 @@
-"""Operators to and from pyoperators, whose arrays have the Stokes axis last, or none for I alone."""
+"""Operators to and from pyoperators, whose arrays have the Stokes axis last, or none for I."""
 
 from collections.abc import Callable
 from typing import Any

@@ -186,7 +186,7 @@ def _fit_spectra(spectra: _Spectra) -> _Fit:
 
 
 def _fit_excess(spectra: _Spectra, floor: NDArray) -> tuple[float, float]:
-    """The level at 1 Hz and the slope of a power law above `floor`; a level of zero if there is none."""
+    """Level at 1 Hz and slope of a power law above `floor`; level zero if there is none."""
     best = spectra.misfit(floor) - SIGNIFICANCE, 0.0, 2.0
     for slope in SLOPES:
         shape, model, level = spectra.frequency**-slope, np.maximum(spectra.power[0], floor), 0.0
