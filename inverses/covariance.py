@@ -17,7 +17,8 @@ DEPTHS = (0.005, 0.02, 0.06, 0.15, 0.35, 0.6, 1.0)
 SOLVE_ERROR = 0.02
 PROBE_ERROR = 0.06
 MAX_PROBES = 8
-MAX_PASSES = 200
+MAX_PASSES = 200  # for one probe
+PASS_BUDGET = 50  # after which no new probe is started
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def estimate_covariance(graph: CoObservationGraph, precondition: LinearMap) -> P
         along = (whitened * signs * on_patch).sum(1)
         across = (whitened.square() * on_patch).sum(1) - along**2 / on_patch.sum(1).clamp(min=1)
         variance += (2 * across / along**2).nan_to_num(0, 0).max().item()
-        if variance < (PROBE_ERROR * probes) ** 2:
+        if variance < (PROBE_ERROR * probes) ** 2 or passes >= PASS_BUDGET:
             break
 
     def pooled(values: Tensor) -> Tensor:
