@@ -171,6 +171,19 @@ def test_version_1_files_open(tmp_path):
         qubicml.read_observation(tmp_path / "newer.h5")
 
 
+def test_imported_timelines_with_no_noise_settings_have_theirs_estimated(
+    tmp_path, small, small_observation
+):
+    np.save(tmp_path / "tod.npy", small_observation.tod[0].astype(">f8"))
+    (tmp_path / "settings.toml").write_text("[instrument]\nconfig = 'TD'\n[sky]\nnside = 32")
+    silent = qubicml.Acquisition(qubicml.read_settings(tmp_path / "settings.toml"), small.pointing)
+    estimated, given = (qubicml.import_timelines(tmp_path / "tod.npy", a) for a in (silent, small))
+    assert estimated.noise is None and given.noise == small_observation.noise
+    maps = [qubicml.reconstruct(observation) for observation in (estimated, given)]
+    ratio = (maps[0].sigma / maps[1].sigma)[0][:, maps[1].patch[0]]
+    np.testing.assert_allclose(ratio, 1, atol=0.05)
+
+
 def test_pickled_timelines_are_not_loaded(tmp_path, small):
     np.save(tmp_path / "tod.npy", np.array([torch.ones(1)], dtype=object))
     with pytest.raises(qubicml.InputError, match="tod.npy"):

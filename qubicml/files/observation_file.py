@@ -6,6 +6,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
 from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError, reading
@@ -27,14 +28,23 @@ def write_observation(
 
 
 def import_timelines(path: str | PathLike, acquisition: Acquisition) -> Observation:
-    """An observation from timelines in W: `.npy`, or HDF5 with `tod` and optional `flags`."""
+    """An observation from timelines in W: `.npy`, or HDF5 with `tod` and optional `flags`.
+
+    If the settings say nothing of the noise, it is left to be estimated from the timelines.
+    """
     with reading(path, "timelines in HDF5 or .npy"):
-        if Path(path).suffix.lower() == ".npy":
-            return Observation.from_timelines(acquisition, np.load(path, allow_pickle=False))
-        with h5py.File(path) as file:
-            if "tod" not in file:
-                raise InputError(f"there is no dataset 'tod' among {sorted(file)}")
-            return Observation.from_timelines(acquisition, file["tod"][()], file.get("flags"))
+        observation = Observation.from_timelines(acquisition, *_read_timelines(Path(path)))
+    noise_given = "noise" in acquisition.settings.model_fields_set
+    return observation if noise_given else replace(observation, noise=None)
+
+
+def _read_timelines(path: Path) -> tuple[NDArray, NDArray | None]:
+    if path.suffix.lower() == ".npy":
+        return np.load(path, allow_pickle=False), None
+    with h5py.File(path) as file:
+        if "tod" not in file:
+            raise InputError(f"there is no dataset 'tod' among {sorted(file)}")
+        return file["tod"][()], file["flags"][()] if "flags" in file else None
 
 
 def read_observation(path: str | PathLike) -> Observation:

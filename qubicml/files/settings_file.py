@@ -21,7 +21,7 @@ def read_settings(path: str | PathLike, calibration: str | PathLike | None = Non
         text = path.read_text("utf-8-sig")
         is_dict = path.suffix.lower() == ".dict"
         given = parse_dict(text) if is_dict else tomllib.loads(text)
-        if is_dict and not given:
+        if not given:
             raise InputError("holds no settings")
         settings = settings_from_dict(given) if is_dict else validate(given)
 
