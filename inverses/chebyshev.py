@@ -229,6 +229,7 @@ class _Monitor:
     def _noise_level(self, step: Step) -> float:
         """The reduced χ², but at most one: the noise in the data over the noise that W expects."""
         freedom = self.inverse.graph.degrees_of_freedom
-        if self.power is None or freedom <= 0:
+        # With few samples to spare, χ² would mistake what is still unsolved for noise.
+        if self.power is None or freedom < step.solution.numel():
             return 0.0
         return min((self.power - dot(step.solution, self.projected + step.residual)) / freedom, 1.0)

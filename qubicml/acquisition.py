@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+import inverses  # noqa: F401  (pairs each operator with its inverse)
 from operators import scalings
 from operators.base import Operator, constant
 from operators.bolometer import Bolometer

@@ -176,5 +176,13 @@ def test_help_does_not_import_the_library():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+def test_a_chain_has_its_inverse_whatever_was_imported_before():
+    script = (
+        "import qubicml as q;"
+        "q.Acquisition(q.Settings(sky={'nside': 2}, scan={'pointings': 2})).operator().inverse()"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_every_public_name_resolves():
     assert all(getattr(qubicml, name) is not None for name in qubicml.__all__)
