@@ -99,7 +99,7 @@ class MinimumErrorInverse(ChebyshevInverse):
         solution.sky = self.shrink(solution.sky)
         return solution
 
-    def learn(self, examples: Iterable[tuple[Tensor, Tensor]], steps: int = 4) -> None:
+    def learn(self, examples: Iterable[tuple[Tensor, Tensor]], steps: int = 1) -> None:
         """Minimise the error on the patch, from pairs of timelines and true skies on its pixels."""
         graph = self.graph
         with torch.no_grad():
