@@ -47,7 +47,7 @@ class PolariserPseudoInverse(Inverse):
     operator: Polariser
 
     def _squared_length(self) -> Tensor:
-        return self.operator.row(torch.float64).square().sum(0)
+        return self.operator.row(torch.float64).square().sum(-3)
 
     @property
     def exact(self) -> bool:  # type: ignore[override]

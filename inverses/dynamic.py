@@ -20,7 +20,7 @@ class BolometerInverse(Inverse):
         return self.operator.tau
 
     def forward(self, values: Tensor) -> Tensor:
-        decay = self.operator.decay()[:, None]
+        decay = self.operator.decay()[..., None]
         return values + steps(values, self.operator.edges) * (decay / (1 - decay)).to(values.dtype)
 
 
@@ -40,6 +40,6 @@ class ContinuousBolometerInverse(BolometerInverse):
                 * torch.fft.rfftfreq(mirrored.shape[-1], self.operator.period, dtype=torch.float64)
             )
             spectrum = torch.fft.rfft(mirrored)
-            response = (1 + 1j * omega * self.tau.reshape(-1, 1)).to(spectrum.dtype)
+            response = (1 + 1j * omega * self.tau[..., None]).to(spectrum.dtype)
             scans.append(torch.fft.irfft(spectrum * response)[..., : scan.shape[-1]])
         return torch.cat(scans, dim=-1)

@@ -29,7 +29,7 @@ def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
     projection = graph.observe[len(graph.before) + 1]
     pixels, weights, cos, sin = (x.detach().numpy() for x in projection.plain().entries())  # type: ignore[operator]
     turned = (cos + 1j * sin) * (readout.plate @ [1, 1j])[:, None]
-    intensity, polarised = readout.response[:, :, None, None]
+    intensity, polarised = readout.response[..., None, None]
     responses = [intensity + 0 * cos, polarised * turned.real, polarised * turned.imag][:stokes]
     values = np.array(responses) * weights * readout.gains[:, :, None, None]
 

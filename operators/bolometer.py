@@ -17,8 +17,8 @@ from operators.spaces import TimelineSpace
 class Bolometer(Operator):
     """B: y_t = a y_{t−1} + (1 − a) x_t, with a = exp(−Δt/τ) and y = x at the start of each scan.
 
-    `tau` (one value, or one for each detector) and `period` are in seconds. `starts` lists the
-    first sample of each scan. τ is a parameter, frozen until `requires_grad_()` is called.
+    `tau` (a number, (detector,) or (focal plane, detector)) and `period` are in seconds. `starts`
+    lists the first sample of each scan. τ is a parameter, frozen until `requires_grad_()`.
     """
 
     symbol = "B"
@@ -28,15 +28,16 @@ class Bolometer(Operator):
     ) -> None:
         super().__init__(space)
         self.tau = nn.Parameter(constant(tau), requires_grad=False)
-        space.along(self.tau, "detector")  # raises unless it broadcasts
+        space.along(self.tau, "band", "detector")  # raises unless it broadcasts
         if (self.tau < 0).any() or period <= 0:
             raise ValueError("the bolometer needs tau ≥ 0 and period > 0")
         self.period = period
         self.edges = space.scan_edges(starts)
 
     def decay(self) -> Tensor:
-        """a, with one value or one for each detector."""
-        return torch.exp(-self.period / self.tau.double().clamp(min=1e-30)).reshape(-1)
+        """a, as (detector,) or (focal plane, detector)."""
+        decay = torch.exp(-self.period / self.tau.double().clamp(min=1e-30))
+        return decay.expand(*decay.shape[:-1], self.input_space.axes["detector"])
 
     def forward(self, values: Tensor) -> Tensor:
         return _Lag.apply(values, self.decay(), self.edges, False)
@@ -68,7 +69,7 @@ class _Lag(torch.autograd.Function):
         ctx: Any, values: Tensor, decay: Tensor, edges: NDArray, transposed: bool
     ) -> Tensor:
         source = values.detach().reshape(-1, values.shape[-1]).contiguous().numpy()
-        out, a = np.empty_like(source), decay.detach().numpy()
+        out, a = np.empty_like(source), decay.detach().numpy().ravel()
         in_threads(
             lambda rows: lag(rows, source, a, edges, transposed, out), np.arange(len(source))
         )

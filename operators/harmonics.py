@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from operators.spaces import SkySpace
 
+# Refinements of the a_ℓm, as `healpy.smoothing` and so qubicsoft make them.
+REFINEMENTS = 3
+
 
 class Harmonics:
     """Between a space's pixels and a_ℓm up to `lmax` (by default 3 nside − 1), in healpy's order.
@@ -43,6 +46,13 @@ class Harmonics:
         rings = np.zeros((len(maps), int(self._rings["nphi"].sum())), maps.dtype)
         rings[:, self._positions] = maps * self.pixel_area
         return self._transform(sht.adjoint_synthesis, "map", rings)
+
+    def refine(self, maps: NDArray) -> NDArray:
+        """The maps whose plain quadrature gives the refined a_ℓm of `maps`. It is symmetric."""
+        refined = maps
+        for _ in range(REFINEMENTS):
+            refined = refined + maps - self.synthesise(self.analyse(refined))
+        return refined
 
     def filter(self, maps: NDArray, response: NDArray) -> NDArray:
         """Multiply each row's a_ℓm by response[row, ℓ]. This is a symmetric map."""

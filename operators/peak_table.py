@@ -6,6 +6,7 @@ import numpy as np
 from ducc0.healpix import Healpix_Base
 from numpy.typing import ArrayLike, NDArray
 
+from operators.kernels.bilinear import Rings, find_corners
 from operators.kernels.pixels import find_pixels, renumber
 from operators.kernels.threads import in_threads
 
@@ -49,8 +50,7 @@ class PeakTable:
         self.index = np.empty((bands, len(self.samples), detectors * peaks * self.taps), np.uint32)
         self.shares = np.empty(self.index.shape if bilinear else (bands, 0, 0), np.float32)
         seen = np.zeros(12 * nside**2, dtype=bool)
-        locate = self._locate_bilinear if bilinear else self._locate_nearest
-        in_threads(lambda samples: locate(samples, seen), self.samples)
+        in_threads(lambda samples: self._locate(samples, seen), self.samples)
 
         ring = np.flatnonzero(seen)
         self.pixels = ring[np.argsort(self.nested(ring))]
@@ -73,22 +73,15 @@ class PeakTable:
         if not (np.abs(self.velocity) < 1e-3).all():
             raise ValueError("the velocity must be below 1e-3, in units of c")
 
-    def _locate_nearest(self, samples: NDArray, seen: NDArray) -> None:
-        scratch = np.empty((2, self.index.shape[-1]))
-        for directions, index in zip(self.directions, self.index, strict=True):
+    def _locate(self, samples: NDArray, seen: NDArray) -> None:
+        scratch = np.empty((3, self.index.shape[-1] // self.taps))
+        for directions, index, shares in zip(self.directions, self.index, self.shares, strict=True):
             columns = np.ascontiguousarray(directions.reshape(-1, 3).T)
             geometry = self.rotations, self.velocity, columns
-            find_pixels(samples, self.nside, *geometry, index, seen, scratch)
-
-    def _locate_bilinear(self, samples: NDArray, seen: NDArray) -> None:
-        import healpy
-
-        for t in samples:
-            angles = healpy.vec2ang(self.on_sky(t).reshape(-1, 3))
-            pixels, shares = healpy.get_interp_weights(self.nside, *angles)
-            self.index[:, t] = pixels.T.reshape(len(self.index), -1)
-            self.shares[:, t] = shares.T.reshape(len(self.index), -1)
-            seen[pixels] = True
+            if self.taps == 1:
+                find_pixels(samples, self.nside, *geometry, index, seen, scratch)
+            else:
+                find_corners(samples, Rings.at(self.nside), *geometry, index, shares, seen, scratch)
 
     def on_sky(self, sample: int) -> NDArray:
         """Galactic unit vectors of the peaks at one sample: Rᵀn − β, normalised."""

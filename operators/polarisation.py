@@ -45,25 +45,35 @@ def turn_polarisation(values: Tensor, cos: Tensor, sin: Tensor, axis: int) -> Te
 
 
 class Polariser(Operator):
-    """L: (I + Q″)/2 for a detector of grid 0, and (I − Q″)/2 for one of grid 1.
+    """L: ((1 + ε) I ± η (1 − ε) Q″)/2, with + for a detector of grid 0 and − for one of grid 1.
 
-    Without the polariser (`present=False`), grid 0 sees I and grid 1 sees nothing.
+    ε is the `leakage` of the crossed polarisation and η the `efficiency` of the plate's modulation,
+    as numbers, (detector,) or (sub-band, detector). Without the polariser (`present=False`), grid 0
+    sees I and grid 1 sees nothing.
     """
 
     symbol = "L"
     response: Tensor
 
-    def __init__(self, space: TimelineSpace, grid: Any = 0, present: bool = True) -> None:
+    def __init__(
+        self,
+        space: TimelineSpace,
+        grid: Any = 0,
+        present: bool = True,
+        leakage: Any = 0.0,
+        efficiency: Any = 1.0,
+    ) -> None:
         super().__init__(space, space.replace(stokes=None))
-        grid = constant(grid).expand(space.detectors)
-        rows = [torch.full_like(grid, 0.5), 0.5 - grid] if present else [1 - grid, 0 * grid]
-        #: (2, detector): the response to I and to Q″.
+        grid, leakage = constant(grid).expand(space.detectors), constant(leakage)
+        through = (1 + leakage) / 2, (0.5 - grid) * (1 - leakage) * constant(efficiency)
+        rows = torch.broadcast_tensors(*(through if present else (1 - grid, 0 * grid)))
+        #: (2, detector) or (2, sub-band, detector): the response to I and to Q″.
         self.register_buffer("response", torch.stack(rows))
 
     def row(self, dtype: torch.dtype) -> Tensor:
-        """Each detector's row of L, as (stokes, detector, 1)."""
+        """Each detector's row of L, as (..., stokes, detector, 1)."""
         padded = torch.cat([self.response, torch.zeros_like(self.response[:1])])
-        return padded[: self.input_space.axes["stokes"], :, None].to(dtype)
+        return padded[: self.input_space.axes["stokes"]].movedim(0, -2)[..., None].to(dtype)
 
     def forward(self, values: Tensor) -> Tensor:
         return (values * self.row(values.dtype)).sum(-3)

@@ -42,14 +42,14 @@ class Projection(Operator):
 
     def readout(self, response: Any, plate: Any = (1.0, 0.0)) -> Readout:
         """P, then a plate with the phases (cos 4φ, sin 4φ), then a response to (I, Q″)."""
-        bands, detectors, _ = self.weights.shape
+        shape, bands = self.weights.shape[:2], len(self.weights)
         return Readout(
             table=self.table,
             sky=self.input_space,
             peak_weights=self.weights.detach().double().numpy(),
-            response=np.broadcast_to(np.reshape(response, (2, -1)), (2, detectors)),
+            response=np.array([np.broadcast_to(row, shape) for row in response], dtype=float),
             plate=np.broadcast_to(plate, (self.output_space.samples, 2)),
-            gains=np.ones((bands, detectors)),
+            gains=np.ones(shape),
             mixing=np.eye(bands),
             planes=bands,
         )

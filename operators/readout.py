@@ -30,7 +30,7 @@ class Readout:
     table: PeakTable
     sky: SkySpace
     peak_weights: NDArray  # (sub-band, detector, peak): w
-    response: NDArray  # (2, detector): r_I, r_P
+    response: NDArray  # (2, sub-band, detector): r_I, r_P
     plate: NDArray  # (sample, 2): cos 4φ, sin 4φ
     gains: NDArray  # (sub-band, detector)
     mixing: NDArray  # (sub-band, map): each sub-band's sky as a sum of maps
@@ -77,7 +77,7 @@ class Readout:
         """For each focal plane: its sub-bands, the maps of its group, and its kernel's rows."""
         table, (groups, group_of) = self.table, self.group_of_plane
         count, size = len(self.mixing) // self.planes, self.mixing.shape[1] // groups
-        weights = self.peak_weights[:, None] * self.response[:, :, None]
+        weights = self.peak_weights[:, None] * self.response.swapaxes(0, 1)[..., None]
         weights = weights.repeat(table.taps, axis=-1)
         for plane, group in enumerate(group_of):
             bands = slice(plane * count, (plane + 1) * count)

@@ -1,6 +1,7 @@
 """An instrument, a scan and a sky: the forward operator H."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -22,8 +23,10 @@ from operators.spaces import SkySpace, TimelineSpace
 from qubicml.errors import InputError
 from qubicml.files.calibration import load_hardware
 from qubicml.instrument.bands import MapBand, SubBand
+from qubicml.instrument.constants import Constants
 from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.model import Instrument
+from qubicml.instrument.optics import Optics, trace_optics
 from qubicml.pointing import Pointing
 from qubicml.settings import Settings
 
@@ -39,6 +42,7 @@ class Acquisition:
     ) -> None:
         self.settings = settings
         self.instrument = Instrument(settings, hardware or load_hardware(settings))
+        self.constants = Constants(self.instrument, settings.constants)
         if pointing is None:
             from qubicml.scans import make_pointing, samples_in
 
@@ -62,6 +66,18 @@ class Acquisition:
         #: (focal plane, detector, sample), as files hold timelines.
         self.tod_shape = chosen.planes, len(self.instrument), len(pointing)
 
+    def with_constants(self, **values: Any) -> "Acquisition":
+        """A copy with other values of some constants, in SI units: `with_constants(tau=0.02)`."""
+        changed = copy(self)
+        changed.settings = self.settings.replace(
+            constants={name: np.ravel(x).tolist() for name, x in values.items()}
+        )
+        changed.constants = Constants(self.instrument, changed.settings.constants)
+        vars(changed).pop("optics", None)
+        if not changed.constants.place_peaks_as(self.constants):
+            vars(changed).pop("table", None)
+        return changed
+
     def _require_memory(self, samples: int, with_table: bool) -> None:
         bands, detectors, peaks = self.instrument.peaks.weight.shape
         entry_bytes = 4 if self.settings.sky.projection == "nearest" else 32
@@ -75,15 +91,18 @@ class Acquisition:
             )
 
     @cached_property
+    def optics(self) -> Optics:
+        return trace_optics(self.instrument, self.pointing, self.constants)
+
+    @cached_property
     def table(self) -> PeakTable:
         """The pixels under the peaks: built once, and shared by every chain."""
         self._require_memory(len(self.pointing), with_table=True)
-        peaks = self.instrument.peaks
         return PeakTable(
             self.settings.sky.nside,
-            self.pointing.galactic_to_instrument,
-            peaks.directions(),
-            peaks.axes(self.settings.instrument.polarisation_basis),
+            self.optics.rotations,
+            self.optics.directions,
+            self.optics.axes,
             self.pointing.velocity,
             bilinear=self.settings.sky.projection == "bilinear",
         )
@@ -95,44 +114,54 @@ class Acquisition:
         """
         instrument, settings, pointing = self.instrument, self.settings, self.pointing
         hardware, banded = instrument.hardware, self.sky_space.bands is not None
-        chain: list[Operator] = []
+        constants, optics, chain = self.constants, self.optics, list[Operator]()
 
         def add(operator_class: Callable[..., Operator], *arguments: object) -> None:
             chain.append(
                 operator_class(chain[-1].output_space if chain else self.sky_space, *arguments)
             )
 
-        def each(quantity: Callable[[SubBand], Any]) -> NDArray:
-            values = np.array([quantity(sub_band) for sub_band in instrument.sub_bands])
+        def by_band(values: NDArray) -> NDArray:
             return values if banded else values[0]
+
+        def each(quantity: Callable[[SubBand], Any]) -> NDArray:
+            return by_band(np.array([quantity(sub_band) for sub_band in instrument.sub_bands]))
 
         if banded:
             add(SubBands, self.sub_band_mixing)
         add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
-        add(scalings.Atmosphere, settings.sky.atmosphere_transmission)
+        add(scalings.Atmosphere, constants["atmosphere_transmission"].mean())
         add(
             scalings.Aperture,
             hardware.horns.count - hardware.horns.closed,
-            each(instrument.horn_radius),
+            each(instrument.horn_radius) * constants.factor("aperture") ** 0.5,
         )
-        add(scalings.Filter, each(lambda s: 1e9 * s.width))
-        add(Projection, self.table, instrument.peaks.weight)
-        add(HalfWavePlate, np.radians(pointing.angle_hwp))
-        add(Polariser, hardware.detectors.grid, settings.instrument.polariser)
+        add(scalings.Filter, each(lambda s: 1e9 * s.width) * constants.factor("bandwidth"))
+        add(Projection, self.table, optics.weights)
+        add(HalfWavePlate, np.radians(pointing.angle_hwp) + constants["plate_angle"].mean())
+        add(
+            Polariser,
+            hardware.detectors.grid,
+            settings.instrument.polariser,
+            by_band(constants.by_sub_band("leakage")),
+            by_band(constants.by_sub_band("plate_efficiency")),
+        )
         add(
             scalings.DetectorIntegration,
-            instrument.detector_solid_angles,
-            each(instrument.secondary_beam),
+            by_band(optics.solid_angles) * constants.factor("detector_area"),
+            by_band(optics.secondary_beam),
         )
         add(
             scalings.Transmission,
-            each(instrument.optics_transmission),
-            hardware.detectors.efficiency,
+            each(instrument.optics_transmission) * constants.factor("optics_transmission"),
+            by_band(constants.detector_gains()) * hardware.detectors.efficiency,
         )
         if banded:
             add(BandSum, settings.instrument.planes)
-        tau = instrument.for_each_detector(settings.instrument.tau_s, "tau")
-        add(Bolometer, tau, pointing.period, pointing.scan_starts)
+        tau = constants["tau"]
+        add(
+            Bolometer, tau if len(tau) > 1 else tau.squeeze(), pointing.period, pointing.scan_starts
+        )
         return Sequential(*chain)
 
     def peak_gaussian(self) -> PeakGaussian:
@@ -200,6 +229,9 @@ class Acquisition:
             for name, value in getattr(self.settings, section):
                 if value != getattr(getattr(other.settings, section), name):
                     return f"{section}.{name}"
+        for name in {*self.constants.given, *other.constants.given}:
+            if (self.constants[name] != other.constants[name]).any():
+                return name
         same_peaks = np.array_equal(self.instrument.peaks.weight, other.instrument.peaks.weight)
         return (
             None

@@ -179,6 +179,8 @@ class Settings(Section):
     scan: ScanSettings = ScanSettings()
     noise: NoiseSettings = NoiseSettings()
     solver: SolverSettings = SolverSettings()
+    #: Values of the instrument's named constants, in SI units, in place of the nominal ones.
+    constants: dict[str, float | tuple[float, ...]] = {}
 
     @model_validator(mode="after")
     def _polarisation_needs_the_polariser(self) -> Self:

@@ -25,7 +25,7 @@ _ARCTANGENT = tuple(
 
 
 @kernel
-def _quarter_turns(x: float, y: float) -> float:
+def quarter_turns(x: float, y: float) -> float:
     """Longitude of (x, y) in [0, 4]."""
     small, large = min(abs(x), abs(y)), max(abs(x), abs(y), 1e-300)
     folded = small > _TAN_EIGHTH * large
@@ -87,7 +87,7 @@ def find_pixels(
             # The length is within 1e-4 of one, where this series for its inverse is within 3e-12.
             excess = x * x + y * y + height * height - 1
             z[e] = height * (1 - excess * (0.5 - 0.375 * excess))
-            longitude[e] = _quarter_turns(x, y)
+            longitude[e] = quarter_turns(x, y)
         row = index[t]
         for e in range(len(nx)):
             row[e] = np.int32(_ring_pixel(float(nside), z[e], longitude[e]))

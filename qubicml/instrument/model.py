@@ -43,14 +43,17 @@ class Peaks:
 class Instrument:
     """The hardware, as the settings use it. Frequencies are in GHz and all else is SI."""
 
-    def __init__(self, settings: Settings, hardware: Hardware) -> None:
+    def __init__(
+        self, settings: Settings, hardware: Hardware, focal_length: NDArray | None = None
+    ) -> None:
         self.settings = settings
         self.hardware = hardware
         self.sub_bands = cut_bands(settings.instrument)
         self.frequencies = np.array([sub_band.frequency for sub_band in self.sub_bands])
         places = np.array(hardware.detectors.centres_m)
-        focal_length = settings.instrument.focal_length_m
-        self.detector_centres = np.c_[places, np.full(len(places), -focal_length)]
+        if focal_length is None:
+            focal_length = np.full(len(places), settings.instrument.focal_length_m)
+        self.detector_centres = np.c_[places, -focal_length]
         self.detector_angles = np.arctan2(np.hypot(*places.T), focal_length)
         #: area · cos³θ / f², in sr.
         self.detector_solid_angles = (
@@ -87,31 +90,53 @@ class Instrument:
     def optics_transmission(self, sub_band: SubBand) -> float:
         return float(np.prod([part.transmission for part in self.hardware.optics[sub_band.band]]))
 
-    @cached_property
-    def peaks(self) -> Peaks:
-        """The brightest peaks that reach `peak_fraction` of each detector's total, in order."""
+    def every_peak(self, frequency: float) -> NDArray:
+        """θ, φ and w as (3, detector, peak): from the central peak outward, or as in their file."""
         measured = self.hardware.peaks
-        each = [
-            self._measured_peaks(measured, nu) if measured else self._interference_peaks(nu)
-            for nu in self.frequencies
-        ]
-        theta, phi, weight = np.stack(each, axis=1)
-        weight = np.where(np.isfinite(theta + phi + weight), weight, 0)
+        peaks = (
+            self._measured_peaks(measured, frequency)
+            if measured
+            else self._interference_peaks(frequency)
+        )
+        return np.where(np.isfinite(peaks).all(0), peaks, 0)
+
+    @cached_property
+    def _every_peak(self) -> NDArray:
+        return np.stack([self.every_peak(frequency) for frequency in self.frequencies], axis=1)
+
+    @property
+    def peak_count(self) -> int:
+        """Before the faint ones are dropped."""
+        return self._every_peak.shape[-1]
+
+    @cached_property
+    def peak_numbers(self) -> NDArray:
+        """The brightest peaks that reach `peak_fraction` of each detector's total, in order.
+
+        The brightest is repeated where a detector needs fewer than others, so no pixel is added.
+        """
+        weight = self._every_peak[2]
         order = np.argsort(-weight, axis=-1, kind="stable")
-        theta, phi, weight = (np.take_along_axis(x, order, -1) for x in (theta, phi, weight))
-        total = weight.cumsum(-1)
+        total = np.take_along_axis(weight, order, -1).cumsum(-1)
         reached = total >= self.settings.instrument.peak_fraction * total[..., -1:]
         counts = reached.argmax(-1)[..., None] + 1
         kept = np.arange(counts.max()) < counts
-        # A dropped peak has no weight and looks where the brightest does, so it marks no new pixel.
-        theta, phi = (np.where(kept, x[..., : counts.max()], x[..., :1]) for x in (theta, phi))
-        return Peaks(theta, phi, weight[..., : counts.max()] * kept)
+        return np.where(kept, order[..., : counts.max()], order[..., :1])
+
+    @cached_property
+    def peaks(self) -> Peaks:
+        """Those of `peak_numbers`, where the repeats have no weight."""
+        numbers = self.peak_numbers
+        theta, phi, weight = np.take_along_axis(self._every_peak, numbers[None], -1)
+        weight[..., 1:] *= numbers[..., 1:] != numbers[..., :1]
+        return Peaks(theta, phi, weight)
 
     def _interference_peaks(self, frequency: float) -> NDArray:
         """x + iy = −(p_x + i p_y)/|p| − λ k/spacing, and w = beam(θ) N_horns Ω_peak/Ω_pixel."""
         horns, kmax = self.hardware.horns, self.settings.instrument.kmax
         steps = np.arange(-kmax, kmax + 1)
         orders = (steps[:, None] + 1j * steps).ravel() * np.exp(1j * np.radians(horns.angle_deg))
+        orders = orders[np.argsort(np.abs(orders).round(6), kind="stable")]
         x, y, _ = self.detector_centres.T / np.linalg.norm(self.detector_centres, axis=1)
         places = -(x + 1j * y)[:, None] - c / (1e9 * frequency) * orders / horns.spacing_m
         theta = np.arcsin(np.minimum(np.abs(places), 1))
