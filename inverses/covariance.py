@@ -49,7 +49,9 @@ def estimate_covariance(graph: CoObservationGraph, precondition: LinearMap) -> P
     passes, variance = 0, 0.0
     for probes in range(1, MAX_PROBES + 1):
         signs = (2 * torch.randint(2, probed.shape, generator=generator) - 1).double() * probed
-        solution, used = _solve(graph, precondition, graph.from_pixels(times(unwhiten, signs)))
+        solution, used = solve_to_share(
+            graph, precondition, graph.from_pixels(times(unwhiten, signs)), SOLVE_ERROR
+        )
         whitened = times(unwhiten.mT, graph.by_pixel(solution))
         products += whitened[..., None] * signs[..., None, :]
         counts += signs.abs()[..., None] * signs.abs()[..., None, :]
@@ -81,11 +83,14 @@ def _pools(depth: Tensor) -> Tensor:
     return torch.from_numpy(np.maximum(1 - np.abs(place[..., None] - np.arange(len(DEPTHS))), 0))
 
 
-def _solve(graph: CoObservationGraph, precondition: LinearMap, probe: Tensor) -> tuple[Tensor, int]:
+def solve_to_share(
+    graph: CoObservationGraph, precondition: LinearMap, probe: Tensor, share: float
+) -> tuple[Tensor, int]:
+    """x = A⁻¹ probe, up to an error eᵀAe of this share of xᵀAx, and the passes that it took."""
     steps = conjugate_gradients(graph, precondition, torch.zeros_like(probe), probe)
     error, total = ErrorEstimate(), 0.0
     for passes, step in enumerate(islice(steps, MAX_PASSES)):  # noqa: B007
         total += step.gain
-        if error(step) <= SOLVE_ERROR * total:
+        if error(step) <= share * total:
             break
     return step.solution, passes

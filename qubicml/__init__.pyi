@@ -44,6 +44,8 @@ from .algebra import (
     pcg as pcg,
 )
 from .errors import InputError as InputError
+from .files.errors_file import write_errors as write_errors
+from .files.fit_file import read_fit as read_fit, write_fit as write_fit
 from .files.maps_file import write_maps as write_maps
 from .files.network_file import load_network as load_network, save_network as save_network
 from .files.observation_file import (
@@ -54,6 +56,20 @@ from .files.observation_file import (
 from .files.pointing_file import read_pointing as read_pointing
 from .files.settings_file import read_settings as read_settings
 from .files.sky_file import read_sky as read_sky
+from .fitting.calibration import calibrate as calibrate
+from .fitting.parameters import Parameter as Parameter
+from .fitting.plots import (
+    plot_before_after as plot_before_after,
+    plot_corner as plot_corner,
+    plot_focal_plane as plot_focal_plane,
+)
+from .fitting.propagation import MapErrors as MapErrors
+from .fitting.result import (
+    Degeneracy as Degeneracy,
+    Estimate as Estimate,
+    Fit as Fit,
+    Standing as Standing,
+)
 from .interop.live import from_qubicsoft as from_qubicsoft
 from .interop.pyoperators import (
     from_pyoperators as from_pyoperators,

@@ -54,19 +54,19 @@ class Maps:
         whole[..., self.pixels] = seen
         return whole
 
-    def _where_solved(self, seen: NDArray) -> NDArray:
+    def where_solved(self, seen: NDArray) -> NDArray:
         return self.whole_sky(np.where(self.solved_seen[:, None], seen, UNSEEN), UNSEEN)
 
     @cached_property
     def sky(self) -> NDArray:
         """(map, stokes, pixel), UNSEEN where there is no solution."""
-        return self._where_solved(self.sky_seen)
+        return self.where_solved(self.sky_seen)
 
     @cached_property
     def sigma(self) -> NDArray:
         """The noise of each value of the unbiased `sky`."""
         variances = np.diagonal(self.covariance_seen, axis1=-2, axis2=-1).swapaxes(1, 2)
-        return self._where_solved(np.sqrt(variances).reshape(self.sky_seen.shape))
+        return self.where_solved(np.sqrt(variances).reshape(self.sky_seen.shape))
 
     def covariance_between(self, first: tuple[int, int], second: tuple[int, int]) -> NDArray:
         """The noise covariance of two (map, stokes) pairs in µK², on the pixels seen."""

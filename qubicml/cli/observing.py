@@ -1,0 +1,110 @@
+"""The commands that write an observation: `simulate` and `import`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import qubicml
+from qubicml.cli.common import (
+    Output,
+    Overwrite,
+    Presmoothed,
+    Unit,
+    check_outputs,
+    read_skies,
+    stages,
+)
+from qubicml.errors import InputError
+
+if TYPE_CHECKING:
+    from qubicml import Acquisition, Observation
+
+SettingsFile = Annotated[Path, Argument(metavar="SETTINGS", help="TOML, or a qubicsoft .dict.")]
+Calibration = Annotated[Path | None, Option(help="A folder of qubicsoft calibration files.")]
+
+
+def _acquisition(
+    settings_file: Path, pointing: Path | None, calibration: Path | None
+) -> "Acquisition":
+    settings = qubicml.read_settings(settings_file, calibration)
+    return qubicml.Acquisition(
+        settings, qubicml.read_pointing(pointing, settings) if pointing else None
+    )
+
+
+def _report(output: Path, observation: "Observation") -> None:
+    planes, detectors, samples = observation.tod.shape
+    rate = 1 / observation.acquisition.pointing.period
+    flagged = f", {observation.flagged} samples flagged" if observation.flagged else ""
+    print(
+        f"{output}: {planes} × {detectors} detectors, {samples} samples at {rate:.6g} Hz{flagged}"
+    )
+
+
+def simulate(
+    settings: SettingsFile,
+    output: Output,
+    sky: Annotated[
+        list[Path] | None,
+        Option(help="A map: one for all bands, each map or each sub-band. Default: built in."),
+    ] = None,
+    pointing: Annotated[
+        Path | None, Option(help="A qubicsoft pointing file, in place of the settings' scan.")
+    ] = None,
+    noiseless: Annotated[bool, Option("--noiseless", help="Add no noise.")] = False,
+    presmoothed: Presmoothed = False,
+    pysm: Annotated[
+        list[str] | None, Option(help="A PySM preset, in place of the built-in foregrounds.")
+    ] = None,
+    r: Annotated[
+        float, Option("--r", min=0, help="The built-in CMB's tensor-to-scalar ratio.")
+    ] = 0,
+    seed: Annotated[int | None, Option(min=0, help="For the noise and the built-in sky.")] = None,
+    unit: Unit = None,
+    calibration: Calibration = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Observe a sky, and write the observation."""
+    check_outputs([output], [settings, pointing, *(sky or [])], overwrite)
+    if sky and (pysm or r):
+        raise InputError("--pysm and --r shape the built-in sky, so they cannot go with --sky")
+    with stages(5) as stage:
+        stage("scan")
+        acquisition = _acquisition(settings, pointing, calibration)
+        stage("sky")
+        if sky:
+            skies: Any = read_skies(sky, acquisition, unit)
+        else:
+            nside, frequencies = acquisition.sky_space.nside, acquisition.instrument.frequencies
+            chosen = acquisition.settings.noise.seed if seed is None else seed
+            skies = qubicml.simulate_sky(
+                nside, frequencies, r, pysm or True, None if chosen is None else [chosen, 1]
+            )
+        stage("timelines")
+        observation = qubicml.observe(acquisition, skies, noiseless, presmoothed, seed)
+        stage("writing")
+        qubicml.write_observation(output, observation, overwrite)
+    _report(output, observation)
+
+
+def import_(
+    settings: SettingsFile,
+    pointing: Annotated[Path, Option(help="A qubicsoft pointing file.")],
+    tod: Annotated[
+        Path, Option(help="Timelines in W: .npy, or HDF5 with 'tod' and optional 'flags'.")
+    ],
+    output: Output,
+    calibration: Calibration = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Join qubicsoft's settings, pointing and timelines into one observation."""
+    check_outputs([output], [settings, pointing, tod], overwrite)
+    with stages(4) as stage:
+        stage("scan")
+        acquisition = _acquisition(settings, pointing, calibration)
+        stage("timelines")
+        observation = qubicml.import_timelines(tod, acquisition)
+        stage("writing")
+        qubicml.write_observation(output, observation, overwrite)
+    _report(output, observation)

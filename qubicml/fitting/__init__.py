@@ -1,0 +1,1 @@
+"""Measuring the instrument's constants from timelines, and their errors in the maps."""

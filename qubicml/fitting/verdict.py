@@ -1,0 +1,185 @@
+"""From the best fit and its Fisher matrix to values, errors and named degeneracies."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg, sparse
+from scipy.sparse.csgraph import connected_components
+
+from qubicml.fitting.descent import posterior_solve
+from qubicml.fitting.information import (
+    ROUGH,
+    Information,
+    measure_information,
+    noise_in_the_sky,
+)
+from qubicml.fitting.null_space import NULL, covariance_root, leaving_alone
+from qubicml.fitting.problem import Point
+from qubicml.fitting.result import Degeneracy, Estimate, Standing
+
+# For τ to count as measured, u must be so many standard deviations above zero, and above rounding.
+LAG_SIGMAS, LEAST_LAG = 3, 1e-5
+# Of the share of a blind fit's information that is only noise in its map: what can be ignored, the
+# most that can be told from all of it, and what leaves a value undetermined.
+NEGLIGIBLE_SHARE, LARGEST_SHARE, HOPELESS_SHARE = 0.03, 0.95, 0.75
+BLIND_SPOTS = {
+    "scale": "overall gain",
+    "peak": "overall gain",
+    "plate": "overall polarisation angle",
+    "response": "overall polarised gain",
+}
+
+
+class Verdict:
+    """`estimates`, their `covariance` in SI units, and the `degeneracies`."""
+
+    def __init__(self, point: Point, information: Information) -> None:
+        self.point, self.information, self.layout = point, information, point.problem.layout
+        layout, vector, null = self.layout, point.vector, information.null
+        self.free = leaving_alone(null, layout.has_prior, point.sensitivity)
+        self.standing = np.full(len(layout), Standing.MEASURED, dtype=object)
+        self.standing[(vector <= layout.lower) | (vector >= layout.upper)] = Standing.AT_BOUND
+        self.standing[null.any(1)] = Standing.PRIOR
+        self._mark_open_values()
+        self.values = layout.to_si(vector)
+        self.applied = self.values.copy()
+
+        self.covariance = posterior_solve(
+            point, information.matrix, null, np.eye(len(layout)), np.zeros(len(layout), bool)
+        )
+        spurious = self._allow_for_noise_in_the_sky() if point.problem.free_sky else []
+        unseen = list(self._unseen_lags())
+        slopes = layout.si_slopes(vector)
+        self.covariance = (self.covariance + self.covariance.T) / 2 * slopes * slopes[:, None]
+        self.degeneracies = (*self._exact_degeneracies(), *spurious, *unseen)
+
+    def _mark_open_values(self) -> None:
+        """Detectors that share a degeneracy are still measured against each other."""
+        layout = self.layout
+        for name in set(layout.names[self.free.any(1)]):
+            places = np.flatnonzero((layout.names == name) & self.free.any(1))
+            part = self.free[places][:, self.free[places].any(0)]
+            shares = np.square(linalg.orth(part / linalg.norm(part, axis=0), 1e-3)).sum(1)
+            self.standing[places] = np.where(shares < 0.4, Standing.RELATIVE, Standing.UNDETERMINED)
+
+    def _withhold(self, places: NDArray) -> None:
+        self.standing[places], self.applied[places] = Standing.UNDETERMINED, np.nan
+        self.covariance[places] = self.covariance[:, places] = 0
+
+    def _names(self, places: NDArray) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.layout.names[places].tolist()))
+
+    def _in_words(self, places: NDArray) -> str:
+        """The parameters, with how many of their values are meant if not all."""
+        words = []
+        for name in self._names(places):
+            own = self.layout.names == name
+            count, total = (own & places).sum(), own.sum()
+            words.append(name if count == total else f"{name} ({count} of {total} values)")
+        return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+    def _allow_for_noise_in_the_sky(self) -> list[Degeneracy]:
+        """Widen the covariance of a blind fit, whose J comes from a noisy map.
+
+        If a share φ of F in some direction is that noise, the curvature of χ² there is only 1 − φ
+        of F while the score keeps its variance, so the variance is larger by 1/(1 − φ)².
+        """
+        noisy, before = noise_in_the_sky(self.point), self.covariance.diagonal().copy()
+        if _largest_eigenvalue(self.covariance, noisy.jacobian.gram()) < NEGLIGIBLE_SHARE:
+            return []
+        root = covariance_root(self.covariance)
+        spurious = measure_information(noisy, ROUGH / 3).matrix
+        shares, axes = linalg.eigh(root.T @ spurious @ root)
+        widened = root @ axes / (1 - shares.clip(0, LARGEST_SHARE))
+        self.covariance = widened @ widened.T
+        lost = (before > 0) & (self.covariance.diagonal() * (1 - HOPELESS_SHARE) ** 2 > before)
+        if not lost.any():
+            return []
+        self._withhold(lost)
+        reason = f"the map is too noisy to measure {self._in_words(lost)} against it"
+        return [Degeneracy(self._names(lost), reason)]
+
+    def _unseen_lags(self) -> Iterator[Degeneracy]:
+        """Where τ ≪ Δt the error in τ is far from Gaussian, and the data give only a limit."""
+        layout, vector = self.layout, self.point.vector
+        variances = self.covariance.diagonal().clip(0) * min(self.point.noise_level, 1)
+        reach = np.maximum(LAG_SIGMAS * np.sqrt(variances), LEAST_LAG)
+        unseen = (layout.kinds == "lag") & ~layout.has_prior & (vector < reach)
+        unseen &= self.standing != Standing.UNDETERMINED
+        if not unseen.any():
+            return
+        limits = layout.to_si(vector + reach)
+        self._withhold(unseen)
+        refuted = unseen & (layout.nominal > limits)
+        self.applied[refuted] = self.values[refuted]
+        yield Degeneracy(
+            self._names(unseen),
+            f"{self._in_words(unseen)} cannot be seen at one sample every {layout.period:.3g} s; "
+            f"it is below {limits[unseen].max():.2g} s",
+        )
+
+    def _exact_degeneracies(self) -> Iterator[Degeneracy]:
+        """One for each cause, from the groups of null vectors that share a value."""
+        null, layout = self.information.null, self.layout
+        support = sparse.csr_array(null != 0)
+        count, group_of = connected_components(support.T @ support)
+        # A null vector that changes the timelines of a fixed sky is one that the sky makes up for.
+        gram, sensitivity = self.point.jacobian.gram(), self.point.sensitivity
+        through_sky = (null * (gram @ null)).sum(0) > 100 * NULL * (sensitivity**2 @ null**2)
+        causes: dict[str, NDArray] = {}
+        for group in range(count):
+            places = null[:, group_of == group].any(1)
+            kinds = set(layout.kinds[places])
+            if through_sky[group_of == group].any():
+                spots = {BLIND_SPOTS.get(kind, "hold on this") for kind in kinds}
+                cause = (
+                    f"a blind fit has no {' or '.join(sorted(spots))}: the sky can make up for {{}}"
+                )
+            elif places.sum() == 1:
+                cause = "the timelines do not depend on {}"
+                self.applied[places & ~layout.has_prior] = np.nan
+            elif kinds == {"scale"}:
+                cause = "only the product of {} is seen" + self._product(places)
+            else:
+                cause = "a change in one of {} can be undone by the others"
+            if not self.free[places].any():
+                cause += "; a prior settles it"
+            causes[cause] = causes.get(cause, False) | places
+        for cause, places in causes.items():
+            yield Degeneracy(self._names(places), cause.format(self._in_words(places)))
+
+    def _product(self, places: NDArray) -> str:
+        """Its value and error, if the factors are shared by all detectors."""
+        if any(self.layout.shapes[name] != (1, 1) for name in self._names(places)):
+            return ""
+        product = self.values[places].prod()
+        slopes = product / self.values[places]
+        sigma = np.sqrt(slopes @ self.covariance[np.ix_(places, places)] @ slopes)
+        return f", which is {product:.6g} ± {sigma:.2g}"
+
+    @property
+    def estimates(self) -> dict[str, Estimate]:
+        known = np.where(self.standing == Standing.UNDETERMINED, np.nan, 1)
+        sigmas = np.sqrt(self.covariance.diagonal().clip(0))
+        columns = self.values * known, sigmas * known, self.standing.astype(str), self.applied
+        estimates = {}
+        for name in self.layout.shapes:
+            value, sigma, standing, applied = (
+                x[self.layout.names == name].squeeze() for x in columns
+            )
+            unit = self.layout.constants.describe(name).unit
+            estimates[name] = Estimate(value, sigma, unit, standing, applied)
+        return estimates
+
+
+def _largest_eigenvalue(first: NDArray, second: NDArray, steps: int = 20) -> float:
+    """Of the product of two positive matrices, by power iteration."""
+    vector, size = first @ np.sqrt(second.diagonal().clip(0)), 0.0
+    for _ in range(steps):
+        image = second @ vector
+        if not (length := vector @ image) > 0:
+            break
+        vector = first @ image / np.sqrt(length)
+        size = vector @ image / np.sqrt(length)
+    return size
