@@ -11,9 +11,6 @@ from operators.base import LinearKernel, Operator, constant
 from operators.harmonics import Harmonics
 from operators.spaces import SkySpace, SpaceError
 
-# Refinements of the a_ℓm, as `healpy.smoothing` and so qubicsoft make them.
-REFINEMENTS = 3
-
 
 class PeakGaussian(Operator):
     """G: a_ℓm × exp(−(ℓ(ℓ + 1) − s²) σ²/2), with spin s and σ = FWHM/√(8 ln 2).
@@ -41,13 +38,6 @@ class PeakGaussian(Operator):
     def adjoint(self, values: Tensor) -> Tensor:
         return LinearKernel.apply(values, self._smooth_transposed, self._smooth)
 
-    def _refine(self, sky: np.ndarray) -> np.ndarray:
-        """The map whose plain quadrature gives the refined a_ℓm of `sky`. It is symmetric."""
-        refined = sky
-        for _ in range(REFINEMENTS):
-            refined = refined + sky - self.harmonics.synthesise(self.harmonics.analyse(refined))
-        return refined
-
     def _smooth(self, values: Tensor, transposed: bool = False) -> Tensor:
         ell = np.arange(self.harmonics.lmax + 1)
         exponents = (ell * (ell + 1) - np.array([[0], [4], [4]]))[: values.shape[-2]]
@@ -57,9 +47,9 @@ class PeakGaussian(Operator):
             fwhm = float(self.fwhm[number % len(self.fwhm)])
             window = np.exp(-exponents * fwhm**2 / (16 * np.log(2)))
             if transposed:
-                out[number] = self._refine(self.harmonics.filter(sky, window))
+                out[number] = self.harmonics.refine(self.harmonics.filter(sky, window))
             else:
-                out[number] = self.harmonics.filter(self._refine(sky), window)
+                out[number] = self.harmonics.filter(self.harmonics.refine(sky), window)
         return torch.from_numpy(out).reshape(values.shape)
 
     def _smooth_transposed(self, values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from inverses.graph import Prior
 from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError
 from qubicml.simulation import smooth
-from qubicml.units import UNSEEN
+from qubicml.units import missing
 
 
 def pixel_noise(level_uk_arcmin: Any, nside: int) -> np.ndarray:
@@ -32,7 +32,7 @@ def external_prior(
     sky, sigma = (np.array(x, dtype=float, ndmin=3)[:, :stokes] for x in (sky, sigma))
     if sky.shape != shape:
         raise InputError(f"the prior needs one external map for each map, {shape}, not {sky.shape}")
-    sky[~(np.abs(sky) < -UNSEEN / 2)] = np.nan
+    sky[missing(sky)] = np.nan
     if fwhm_deg is not None:
         finest = min(band.fwhm_deg for band in bands)
         if fwhm_deg > finest:
@@ -41,7 +41,7 @@ def external_prior(
             )
         extra = np.sqrt([band.fwhm_deg**2 - fwhm_deg**2 for band in bands])
         sky = smooth(sky, space.nside, np.radians(extra))
-    unknown = np.isnan(sky) | ~(np.abs(sigma) < -UNSEEN / 2)
+    unknown = np.isnan(sky) | missing(sigma)
     if not (unknown | (sigma > 0)).all():
         raise InputError("the external maps' noise must be above zero")
     return Prior(

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from datetime import UTC, date, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -21,6 +21,9 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+Model = TypeVar("Model", bound=Section)
 
 
 class InstrumentSettings(Section):
@@ -195,17 +198,21 @@ class Settings(Section):
         return validate(current | changed)
 
 
-def validate(sections: Mapping[str, Any], names: Mapping[str, str] | None = None) -> Settings:
+def validate(
+    sections: Mapping[str, Any],
+    names: Mapping[str, str] | None = None,
+    model: type[Model] = Settings,  # type: ignore[assignment]
+) -> Model:
     """Settings from nested dicts, or an `InputError` of one line, which calls keys by `names`."""
     try:
-        return Settings.model_validate(sections)
+        return model.model_validate(sections)
     except ValidationError as failure:
         error = failure.errors()[0]
     key = ".".join(map(str, error["loc"][:2]))
     if error["type"] == "extra_forbidden":
         known = [
             name if len(error["loc"]) == 1 and not hint else f"{name}.{hint}"
-            for name, section in Settings().model_dump().items()
+            for name, section in model().model_dump().items()
             for hint in ("", *section)
         ]
         raise unknown_key(key, known)

@@ -13,7 +13,7 @@ from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError
 from qubicml.noise.model import NoiseModel
 from qubicml.observation import Observation
-from qubicml.units import UNSEEN
+from qubicml.units import missing
 
 
 def observe(
@@ -64,7 +64,7 @@ def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False
         raise InputError(
             f"the sky has shape {np.shape(sky)}; give {choices} of shape {space.shape[-2:]}"
         )
-    skies[~(np.abs(skies) < -UNSEEN / 2)] = np.nan
+    skies[missing(skies)] = np.nan
     if 1 < len(skies) < count:
         skies = np.array(
             [np.tensordot(row[row != 0], skies[row != 0], 1) for row in acquisition.sub_band_mixing]

@@ -16,6 +16,11 @@ MICROKELVINS = {"": 1e6, "m": 1e3, "u": 1.0, "μ": 1.0, "mu": 1.0, "micro": 1.0,
 TEMPERATURE = re.compile(rf"({'|'.join(MICROKELVINS)})k(?:elvin)?(cmb|thermodynamic|rj|antenna|)")
 
 
+def missing(values: Any) -> Any:
+    """Where a value is UNSEEN, NaN or infinite."""
+    return ~(abs(values) < -UNSEEN / 2)
+
+
 def to_cmb(unit: str, frequency_ghz: Any = None) -> Any:
     """The factor from `unit` to µK_CMB. Rayleigh-Jeans temperatures and MJy/sr need a frequency."""
     name = re.sub(r"[\s_,(){}$\\-]", "", unicodedata.normalize("NFKC", unit).lower())

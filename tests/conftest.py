@@ -17,6 +17,11 @@ hypothesis_settings.register_profile(
 hypothesis_settings.load_profile("quick")
 
 
+def pytest_configure():
+    # The workers inherit this, so that each keeps to one core.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(os.environ.get("QUBICML_TEST_DATA", ROOT.parent / "shared"))

@@ -13,14 +13,10 @@ from qubicml.cli.common import (
     NOT_CONVERGED,
     EstimateNoise,
     ObservationFile,
-    Output,
-    Overwrite,
     Presmoothed,
-    Unit,
-    check_outputs,
     read_skies,
-    stages,
 )
+from qubicml.console import Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError
 from qubicml.files.atomic import replacing
 

@@ -7,14 +7,10 @@ from typer import Argument, Option
 
 import qubicml
 from qubicml.cli.common import (
-    Output,
-    Overwrite,
     Presmoothed,
-    Unit,
-    check_outputs,
     read_skies,
-    stages,
 )
+from qubicml.console import Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError
 
 if TYPE_CHECKING:

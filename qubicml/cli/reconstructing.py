@@ -13,13 +13,9 @@ from qubicml.cli.common import (
     NOT_CONVERGED,
     EstimateNoise,
     ObservationFile,
-    Output,
-    Overwrite,
-    Unit,
-    check_outputs,
     read_skies,
-    stages,
 )
+from qubicml.console import Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError, reading
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Settings files: the product's TOML, or qubicsoft's `.dict`."""
 
 import tomllib
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
@@ -12,18 +13,23 @@ MAX_BYTES = 2**20
 FILE_NAMES = ("detectors", "horns", "optics", "beam", "peaks", "hardware")
 
 
+def read_sections(path: Path, parse: Callable[[str], dict] = tomllib.loads) -> dict:
+    """What a settings file says. Call it under `reading`."""
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError("a settings file may be at most 1 MiB")
+    if not (given := parse(path.read_text("utf-8-sig"))):
+        raise InputError("holds no settings")
+    return given
+
+
 def read_settings(path: str | PathLike, calibration: str | PathLike | None = None) -> Settings:
     """Read a `.dict` or TOML file. `calibration` is a folder of qubicsoft's files."""
     path = Path(path)
     with reading(path, "settings in UTF-8 text"):
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError("a settings file may be at most 1 MiB")
-        text = path.read_text("utf-8-sig")
-        is_dict = path.suffix.lower() == ".dict"
-        given = parse_dict(text) if is_dict else tomllib.loads(text)
-        if not given:
-            raise InputError("holds no settings")
-        settings = settings_from_dict(given) if is_dict else validate(given)
+        if path.suffix.lower() == ".dict":
+            settings = settings_from_dict(read_sections(path, parse_dict))
+        else:
+            settings = validate(read_sections(path))
 
     # Paths in a file are relative to that file.
     files, here = settings.calibration, path.resolve().parent

@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
@@ -10,11 +12,32 @@ from astropy.io import fits
 from numpy.typing import NDArray
 
 from qubicml.errors import InputError, reading
-from qubicml.units import UNSEEN, to_cmb
+from qubicml.units import UNSEEN, missing, to_cmb
 
 FRAMES = {"G": "G", "GALACTIC": "G", "E": "E", "ECLIPTIC": "E"} | dict.fromkeys(
     ("C", "Q", "CELESTIAL", "EQUATORIAL", "ICRS"), "C"
 )
+
+
+@contextmanager
+def healpix_table(path: str | PathLike, band: int = 0) -> Iterator[Any]:
+    """One table of a FITS file. A failure while it is open names the file."""
+    with reading(path, "a HEALPix map"), warnings.catch_warnings():
+        warnings.filterwarnings("error", "File may have been truncated")
+        try:
+            with fits.open(path, memmap=False) as file:
+                yield file[1 + band]
+        except Warning as warning:
+            raise ValueError(warning) from None
+
+
+def read_columns(table: Any, fields: Any) -> NDArray:
+    """Columns by number or name, as RING maps with NaN where there is no value."""
+    import healpy
+
+    maps = np.atleast_2d(healpy.read_map(table, field=fields, dtype=float))
+    maps[missing(maps)] = np.nan
+    return maps
 
 
 def read_sky(
@@ -29,18 +52,9 @@ def read_sky(
     A map of I alone is unpolarised, and a map finer than `nside` is averaged down. `unit` and
     `frequency_ghz` serve where the header is silent. `band` picks one of several tables.
     """
-    import healpy
-
-    with reading(path, "a HEALPix map"), warnings.catch_warnings():
-        warnings.filterwarnings("error", "File may have been truncated")
-        try:
-            with fits.open(path, memmap=False) as file:
-                table = file[1 + band]
-                header, columns = table.header, _stokes_columns(table)
-                sky = np.atleast_2d(healpy.read_map(table, field=range(len(columns)), dtype=float))
-        except Warning as warning:
-            raise ValueError(warning) from None
-        sky[~(np.abs(sky) < -UNSEEN / 2)] = np.nan
+    with healpix_table(path, band) as table:
+        header, columns = table.header, _stokes_columns(table)
+        sky = read_columns(table, range(len(columns)))
         if np.isnan(sky[1:]).all():
             sky, columns = sky[:1], columns[:1]
         for values, column in zip(sky, columns, strict=True):
@@ -50,7 +64,35 @@ def read_sky(
         sky = np.pad(sky, [(0, 3 - len(sky)), (0, 0)])
         if str(header.get("POLCCONV", "")).strip().upper() == "IAU":
             sky[2] *= -1
-        return _at_nside(_in_galactic(sky, str(header.get("COORDSYS") or "G")), nside)
+        return _at_nside(_in_galactic(sky, header), nside)
+
+
+def read_variance(path: str | PathLike, nside: int, frequency_ghz: float | None = None) -> NDArray:
+    """The variance of I in µK_CMB² for pixels of `nside`, from the column II_COV or else the first.
+
+    Finer pixels are taken to be independent.
+    """
+    with healpix_table(path) as table:
+        _stokes_columns(table)
+        names = [name.upper() for name in table.columns.names if name.upper() != "PIXEL"]
+        field = names.index("II_COV") if "II_COV" in names else 0
+        stated = table.columns[field - len(names)].unit or ""
+        if not (squared := re.fullmatch(r"(.+?)\s*(\^|\*\*)?[2²]", stated.strip())):
+            raise InputError(f"a variance needs a squared unit such as K_CMB^2, not {stated!r}")
+        variance = (
+            read_columns(table, field) * _factor(squared[1], None, table.header, frequency_ghz) ** 2
+        )
+        sky = _in_galactic(np.pad(variance, [(0, 2), (0, 0)]), table.header)
+        coarse = _at_nside(sky[:1], nside)[0]
+        if not (coarse >= 0).all():
+            raise InputError("some of its variances are missing or negative")
+        return coarse * coarse.size / variance.size
+
+
+def stated_frequency(header: fits.Header) -> float | None:
+    """FREQ, if it is given in GHz."""
+    stated = re.fullmatch(r"\s*(\d+\.?\d*)\s*(GHz)?\s*", str(header.get("FREQ", "")))
+    return float(stated[1]) if stated and 0.1 < float(stated[1]) < 1e4 else None
 
 
 def _stokes_columns(table: Any) -> list:
@@ -85,14 +127,13 @@ def _factor(
     stated = None if (stated or "").strip().lower() in ("", "unknown") else stated
     if not (unit := stated or given):
         raise InputError("its header states no unit: give one with --unit (unit=...)")
-    if stated_frequency := re.fullmatch(r"\s*([\d.]+)\s*(GHz)?\s*", str(header.get("FREQ", ""))):
-        frequency = float(stated_frequency[1]) if 0.1 < float(stated_frequency[1]) < 1e4 else None
-    return float(to_cmb(unit, frequency))
+    return float(to_cmb(unit, stated_frequency(header) or frequency))
 
 
-def _in_galactic(sky: NDArray, stated: str) -> NDArray:
+def _in_galactic(sky: NDArray, header: fits.Header) -> NDArray:
     import healpy
 
+    stated = str(header.get("COORDSYS") or "G")
     if (frame := FRAMES.get(stated.strip().upper())) is None:
         raise InputError(f"the frame COORDSYS = {stated!r} is not known")
     if frame == "G":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from ducc0.healpix import Healpix_Base
@@ -88,8 +89,8 @@ def built_in_foregrounds(
     return dust + synchrotron
 
 
-def pysm_foregrounds(presets: Sequence[str], nside: int, frequencies: NDArray) -> NDArray:
-    """PySM's presets, as (frequency, IQU, pixel) in µK_CMB. PySM finds its own templates."""
+def pysm_sky(presets: Sequence[str], nside: int) -> Any:
+    """A `pysm3.Sky` in µK_CMB. PySM finds its own templates."""
     try:
         import pysm3
     except ImportError:
@@ -98,10 +99,15 @@ def pysm_foregrounds(presets: Sequence[str], nside: int, frequencies: NDArray) -
         raise InputError(f"PySM has no preset {unknown[0]!r}")
     for name in presets:
         _refuse_coarse_templates(name, pysm3.sky.PRESET_MODELS[name], nside)
-    sky = pysm3.Sky(nside=nside, preset_strings=list(presets), output_unit="uK_CMB")
-    return np.array(
-        [sky.get_emission(nu * pysm3.units.GHz).value for nu in frequencies], dtype=float
-    )
+    return pysm3.Sky(nside=nside, preset_strings=list(presets), output_unit="uK_CMB")
+
+
+def pysm_foregrounds(presets: Sequence[str], nside: int, frequencies: NDArray) -> NDArray:
+    """PySM's presets, as (frequency, IQU, pixel) in µK_CMB."""
+    from astropy.units import GHz
+
+    sky = pysm_sky(presets, nside)
+    return np.array([sky.get_emission(nu * GHz).value for nu in frequencies], dtype=float)
 
 
 def _refuse_coarse_templates(preset: str, configuration: dict, nside: int) -> None:

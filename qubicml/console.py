@@ -1,0 +1,64 @@
+"""What the commands of both packages share: options, progress and the report of a failure."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich import progress
+from rich.console import Console
+from typer import Option, Typer
+
+from qubicml.errors import InputError
+from qubicml.files.atomic import require_writable
+
+Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing file.")]
+Unit = Annotated[str | None, Option(help="For maps whose header states none, such as uK_CMB.")]
+Device = Annotated[str, Option(help="cpu or cuda.")]
+
+
+def new_app(purpose: str) -> Typer:
+    return Typer(
+        help=purpose,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def run_app(app: Typer) -> None:
+    """Run the command, and give any failure that is not a bug as one line."""
+    # The many objects that torch makes on import live to the end: spare the collector the visits.
+    gc.set_threshold(100_000)
+    try:
+        app()
+    except (ValueError, ArithmeticError, OSError, MemoryError) as error:
+        sys.exit(f"error: {' '.join(str(error).split()) or type(error).__name__}")
+    finally:
+        gc.freeze()
+
+
+@contextmanager
+def stages(count: int) -> Iterator[Any]:
+    """A progress bar, as a function that names the next stage, or with `again` this one."""
+    columns = progress.SpinnerColumn(), progress.BarColumn(), progress.TimeElapsedColumn()
+    console = Console(stderr=True)
+    text = progress.TextColumn("{task.description}", markup=False)
+    with progress.Progress(
+        *columns, text, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("starting", total=count)
+        yield lambda name, again=False: bar.update(task, description=name, advance=not again)
+
+
+def check_outputs(outputs: list[Path | None], inputs: list[Path | None], overwrite: bool) -> None:
+    taken = {path.resolve(): "an input" for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(f"{path} is {taken[path.resolve()]}, and is not replaced")
+        taken[path.resolve()] = "another output"
+        require_writable(path, overwrite)
