@@ -33,6 +33,8 @@ SPREAD_WEIGHT = 1.0
 JUDGED_DEPTH = 0.01
 # Once the other pixels hold most of the residual, the error is taken as this many times the judged.
 JUDGED_MARGIN = 3
+# A residual this many times the least so far shows that rounding has led the solve astray.
+ASTRAY = 10
 
 
 @inverts(Projection)
@@ -113,6 +115,8 @@ class ChebyshevInverse(ProjectionInverse):
                 self.amplification.fill_(monitor.error.amplification)
         if monitor.solution.status is not Status.CONVERGED:
             monitor.follow(sky, residual, self.max_passes)
+        if monitor.solution.failed:
+            monitor.solution.sky = monitor.last_sound_sky
         return monitor.solution
 
     def _filter_and_check(self, projected: Tensor, monitor: "_Monitor") -> tuple[Tensor, Tensor]:
@@ -207,6 +211,8 @@ class _Monitor:
             self.last, solution.sky = step, step.solution
             judged, imbalance = self._judged_size(step)
             solution.history.append((judged / (self.initial or 1)) ** 0.5)
+            if not solution.history[-1] > ASTRAY * min(solution.history):
+                self.last_sound_sky = step.solution
             if taken:
                 self.count_pass(step.solution)
             taken.append((step.length, step.size))
