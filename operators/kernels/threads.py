@@ -27,5 +27,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 def in_threads(work: Callable[[NDArray], Result], items: NDArray) -> list[Result]:
     """Call `work` on one run of `items` in each of `torch.get_num_threads()` threads."""
     runs = np.array_split(items, min(torch.get_num_threads(), len(items)))
+    if len(runs) == 1:
+        return [work(items)]
     with ThreadPoolExecutor(len(runs)) as pool:
         return list(pool.map(work, runs))
