@@ -18,6 +18,8 @@ def write_errors(path: str | PathLike, errors: MapErrors, overwrite: bool = Fals
     kinds |= errors.budget
     file = fits.HDUList([fits.PrimaryHDU()])
     file[0].header.update(FORMAT="qubicml errors", FORMVER=VERSION)
+    left_open = dict.fromkeys(name for one in errors.fit.degeneracies for name in one.names)
+    file[0].header["LEFTOPEN"] = ",".join(left_open)
     for band, about in enumerate(errors.maps.bands):
         columns = [
             fits.Column(f"{name.upper()}_{stokes}", "E", "uK_CMB", array=values.astype(np.float32))

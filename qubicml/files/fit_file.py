@@ -41,7 +41,6 @@ class _About(Section):
     covariance_complete: bool = True
     chi_squared: float = 0.0
     degrees_of_freedom: int = 0
-    timelines_checksum: int | None = None
     degeneracies: tuple[Degeneracy, ...] = ()
     detector_chi_squared: tuple[Number, ...] = ()
     covariance: list[list[Number]] | None = None  # the rows of its lower triangle

@@ -1,6 +1,5 @@
 """Fitting the instrument's constants to an observation."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +12,9 @@ from qubicml.errors import InputError
 from qubicml.fitting.descent import Descent, Progress, descend
 from qubicml.fitting.information import ROUGH, measure_information
 from qubicml.fitting.model import Model, as_rows, row_products
-from qubicml.fitting.parameters import Layout, Parameter
+from qubicml.fitting.parameters import Layout, Wanted
 from qubicml.fitting.problem import Point, Problem
-from qubicml.fitting.result import Fit, checksum, with_bilinear
+from qubicml.fitting.result import Fit, with_bilinear
 from qubicml.fitting.verdict import Verdict
 from qubicml.noise.model import NoiseModel
 from qubicml.observation import Observation
@@ -33,7 +32,7 @@ QUIETEST = 1e-5
 @torch.no_grad()
 def calibrate(
     observation: Observation,
-    parameters: Iterable[Parameter | str] | Parameter | str,
+    parameters: Wanted,
     sky: Any = None,
     *,
     presmoothed: bool = False,
@@ -52,8 +51,8 @@ def calibrate(
     """
     if bilinear:
         observation = replace(observation, acquisition=with_bilinear(observation.acquisition))
-    acquisition, stamp = observation.acquisition, checksum(observation)
-    layout = Layout(acquisition, parameters)  # type: ignore[arg-type]
+    acquisition = observation.acquisition
+    layout = Layout(acquisition, parameters)
     moving = layout.names[layout.kinds == "position"]
     if moving.size and acquisition.settings.sky.projection != "bilinear":
         raise InputError(
@@ -99,7 +98,6 @@ def calibrate(
         chi_squared=point.chi_squared,
         degrees_of_freedom=problem.freedom - len(layout) + information.null.shape[1],
         detector_chi_squared=chi_squared / np.ravel(counts).clip(1),
-        timelines_checksum=stamp,
         residuals=_residuals(point) * (1 if observation.valid is None else observation.valid),
     )
 

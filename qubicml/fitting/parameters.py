@@ -40,6 +40,9 @@ class Parameter:
         return cls(name, each or None)  # type: ignore[arg-type]
 
 
+Wanted = Iterable[Parameter | str] | Parameter | str
+
+
 class Layout:
     """The parameters' values in one vector.
 
@@ -47,7 +50,7 @@ class Layout:
     vanish where τ ≪ Δt. All else is in SI units.
     """
 
-    def __init__(self, acquisition: Acquisition, wanted: Iterable[Parameter | str]) -> None:
+    def __init__(self, acquisition: Acquisition, wanted: Wanted) -> None:
         self.constants, self.period = acquisition.constants, acquisition.pointing.period
         parameters = self._expanded(wanted)
         self.shapes = {parameter.name: self._shape(parameter) for parameter in parameters}
@@ -70,7 +73,7 @@ class Layout:
         self.start, self.lower, self.upper = map(self.from_si, (start, lower, upper))
         self.has_prior = np.isfinite(self.prior_sigma)
 
-    def _expanded(self, wanted: Iterable[Parameter | str]) -> list[Parameter]:
+    def _expanded(self, wanted: Wanted) -> list[Parameter]:
         """With "peaks" as every peak but the central one, whose place the gain takes."""
         parameters = []
         for one in [wanted] if isinstance(wanted, Parameter | str) else wanted:

@@ -14,7 +14,7 @@ from qubicml.errors import InputError
 from qubicml.fitting.model import Jacobian, Model
 from qubicml.fitting.null_space import covariance_root
 from qubicml.fitting.parameters import Layout, Parameter
-from qubicml.fitting.result import Fit, checksum
+from qubicml.fitting.result import Fit
 from qubicml.maps import Maps
 from qubicml.network import Network
 from qubicml.observation import Observation
@@ -48,9 +48,7 @@ class MapErrors:
         observation = fit.apply(observation)
         self.network = (network or network_for(observation)).suited_to(observation)[0]
         self.maps = maps or reconstruct(observation, network=self.network)
-        self.probes = probes
-        # A fit to these very timelines and a known sky has soaked up noise that the map would hold.
-        self._shares_noise = not fit.blind and fit.timelines_checksum == checksum(observation)
+        self.fit, self.probes = fit, probes
 
         acquisition, graph = self.network.acquisition, self.network.graph
         scopes: dict[int, Any] = {acquisition.tod_shape[0]: "plane", 1: None}
@@ -111,15 +109,18 @@ class MapErrors:
 
     @property
     def total(self) -> NDArray:
-        """σ from both. The variances add, but for a fit to these timelines and a known sky."""
-        sign = -1 if self._shares_noise else 1
-        variance = self.noise[..., self.maps.pixels] ** 2 + sign * self._variances[0]
-        return self.maps.where_solved(np.sqrt(variance.clip(0)))
+        """σ from both, whose variances add."""
+        variance = self.noise[..., self.maps.pixels] ** 2 + self._variances[0]
+        return self.maps.where_solved(np.sqrt(variance))
 
     @property
     def budget(self) -> dict[str, NDArray]:
-        """σ from each parameter alone. Their errors are correlated, so these do not add up."""
-        return {name: self.maps.where_solved(x**0.5) for name, x in self._variances[1].items()}
+        """σ from each determined parameter alone. Errors are correlated, so these do not add up."""
+        return {
+            name: self.maps.where_solved(np.sqrt(variance))
+            for name, variance in self._variances[1].items()
+            if np.isfinite(self.fit[name].value).any()
+        }
 
     def draw(self, generator: np.random.Generator, noise: bool = False) -> NDArray:
         """A random map of the calibration's error, and if asked of independent noise too.

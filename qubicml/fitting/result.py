@@ -1,6 +1,5 @@
 """What a fit returns."""
 
-import zlib
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TypeVar
@@ -82,7 +81,6 @@ class Fit:
     chi_squared: float = 0.0
     degrees_of_freedom: int = 0
     detector_chi_squared: NDArray = field(default_factory=lambda: np.zeros(0))
-    timelines_checksum: int | None = None
     residuals: NDArray | None = None
 
     def __getitem__(self, name: str) -> Estimate:
@@ -145,8 +143,3 @@ def with_bilinear(acquisition: Acquisition) -> Acquisition:
         return acquisition
     settings = acquisition.settings.replace(sky={"projection": "bilinear"})
     return Acquisition(settings, acquisition.pointing, acquisition.instrument.hardware)
-
-
-def checksum(observation: Observation) -> int:
-    """Tells whether a fit was made on these very timelines."""
-    return zlib.crc32(np.ascontiguousarray(observation.tod).data)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
+from scipy.special import ndtri
 
 from qubicml.fitting.descent import posterior_solve
 from qubicml.fitting.information import (
@@ -18,8 +19,9 @@ from qubicml.fitting.null_space import NULL, covariance_root, leaving_alone
 from qubicml.fitting.problem import Point
 from qubicml.fitting.result import Degeneracy, Estimate, Standing
 
-# For τ to count as measured, u must be so many standard deviations above zero, and above rounding.
-LAG_SIGMAS, LEAST_LAG = 3, 1e-5
+# Below this many periods, τ is far from linear in u. It then counts as measured only if u is above
+# rounding, and so far above zero that noise puts any value of the fit there with this chance.
+SHORT_LAG, LEAST_LAG, FALSE_ALARM = 0.5, 1e-5, 1e-4
 # Of the share of a blind fit's information that is only noise in its map: what can be ignored, the
 # most that can be told from all of it, and what leaves a value undetermined.
 NEGLIGIBLE_SHARE, LARGEST_SHARE, HOPELESS_SHARE = 0.03, 0.95, 0.75
@@ -104,9 +106,11 @@ class Verdict:
         """Where τ ≪ Δt the error in τ is far from Gaussian, and the data give only a limit."""
         layout, vector = self.layout, self.point.vector
         variances = self.covariance.diagonal().clip(0) * min(self.point.noise_level, 1)
-        reach = np.maximum(LAG_SIGMAS * np.sqrt(variances), LEAST_LAG)
-        unseen = (layout.kinds == "lag") & ~layout.has_prior & (vector < reach)
-        unseen &= self.standing != Standing.UNDETERMINED
+        lags = (layout.kinds == "lag") & ~layout.has_prior
+        sigmas = -ndtri(FALSE_ALARM / max(lags.sum(), 1))
+        reach = np.maximum(sigmas * np.sqrt(variances), LEAST_LAG)
+        short = np.minimum(layout.nominal, self.values) < SHORT_LAG * layout.period
+        unseen = lags & short & (vector < reach) & (self.standing != Standing.UNDETERMINED)
         if not unseen.any():
             return
         limits = layout.to_si(vector + reach)
@@ -115,8 +119,8 @@ class Verdict:
         self.applied[refuted] = self.values[refuted]
         yield Degeneracy(
             self._names(unseen),
-            f"{self._in_words(unseen)} cannot be seen at one sample every {layout.period:.3g} s; "
-            f"it is below {limits[unseen].max():.2g} s",
+            f"{self._in_words(unseen)} cannot be seen at one sample every {layout.period:.3g} s "
+            f"in this noise; it is below {limits[unseen].max():.2g} s",
         )
 
     def _exact_degeneracies(self) -> Iterator[Degeneracy]:

@@ -24,6 +24,11 @@ class Constant:
     bounds: tuple[float, float] = POSITIVE
     shared_only: bool = False
 
+    @property
+    def neutral(self) -> float:
+        """The value that changes nothing: one for a factor, and zero for an offset."""
+        return 1.0 if self.bounds == POSITIVE else 0.0
+
 
 ANY = -np.inf, np.inf
 CONSTANTS = {
@@ -56,7 +61,7 @@ class Constants:
         self.sub_bands = len(instrument.sub_bands)
         self.peak_names = [f"peak_{number}" for number in range(instrument.peak_count)]
         self.known = CONSTANTS | dict.fromkeys(self.peak_names, Constant("peak"))
-        self.nominal = {name: float(c.bounds == POSITIVE) for name, c in self.known.items()} | {
+        self.nominal = {name: c.neutral for name, c in self.known.items()} | {
             "tau": instrument.for_each_detector(settings.instrument.tau_s, "tau"),
             "atmosphere_transmission": settings.sky.atmosphere_transmission,
             "detector_area": hardware.detectors.area_m2,
