@@ -46,7 +46,7 @@ from .algebra import (
 from .errors import InputError as InputError
 from .files.errors_file import write_errors as write_errors
 from .files.fit_file import read_fit as read_fit, write_fit as write_fit
-from .files.maps_file import write_maps as write_maps
+from .files.maps_file import read_maps as read_maps, write_maps as write_maps
 from .files.network_file import load_network as load_network, save_network as save_network
 from .files.observation_file import (
     import_timelines as import_timelines,
@@ -80,6 +80,7 @@ from .network import Network as Network, simulated_examples as simulated_example
 from .noise.model import NoiseModel as NoiseModel
 from .observation import Observation as Observation
 from .paper import PaperInverse as PaperInverse
+from .pipeline.run import run as run
 from .plots import plot_comparison as plot_comparison, project_patch as project_patch
 from .pointing import Pointing as Pointing
 from .prior import external_prior as external_prior, pixel_noise as pixel_noise
@@ -89,7 +90,7 @@ from .reconstruction import (
     reconstruct as reconstruct,
     solve_by_pcg as solve_by_pcg,
 )
-from .settings import Settings as Settings
+from .settings import ExternalBand as ExternalBand, Settings as Settings
 from .simulation import expected_maps as expected_maps, observe as observe
 from .skies.cmb import cmb_spectra as cmb_spectra
 from .skies.simulation import simulate_sky as simulate_sky

@@ -20,3 +20,8 @@ def reading(path: str | PathLike, what: str) -> Iterator[None]:
         raise InputError(f"{path}: no such file") from None
     except (OSError, ValueError, KeyError, IndexError, TypeError, EOFError) as error:
         raise InputError(f"{path}: not readable as {what} ({error})") from error
+
+
+def require_version(found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(f"format version {found} needs a newer qubicml; this one reads {newest}")

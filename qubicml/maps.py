@@ -40,6 +40,16 @@ class Maps:
         return self.solution.status
 
     @property
+    def frequencies(self) -> list[float]:
+        """In GHz."""
+        return [band.frequency_ghz for band in self.bands]
+
+    @property
+    def shrunk(self) -> bool:
+        """Whether the method keeps only a part of the signal, as `transfer` says."""
+        return self.transfer is not None
+
+    @property
     def passes(self) -> int:
         """Applications of HᵀWH that the map took."""
         return self.solution.passes

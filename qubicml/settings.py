@@ -23,7 +23,17 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-Model = TypeVar("Model", bound=Section)
+class Sections(Section):
+    """Settings that are made of sections."""
+
+    def replace(self, **sections: Mapping[str, Any]) -> Self:
+        """A copy with some values changed: `settings.replace(sky={"nside": 64})`."""
+        current = self.model_dump(exclude_unset=True)
+        changed = {name: current.get(name, {}) | dict(new) for name, new in sections.items()}
+        return validate(current | changed, model=type(self))
+
+
+Model = TypeVar("Model", bound=Sections)
 
 
 class InstrumentSettings(Section):
@@ -173,7 +183,39 @@ class SolverSettings(Section):
     noise_share: NonNegative = 0.06
 
 
-class Settings(Section):
+class ExternalBand(Section):
+    """Another instrument's map of I, Q and U. The defaults are Planck's at 353 GHz."""
+
+    frequency_ghz: Annotated[float, Field(ge=1, le=1000)] = 353
+    fwhm_deg: Annotated[float, Field(ge=0, le=5)] = 0.082
+    noise_uk_arcmin: tuple[Positive, Positive] = (154, 440)
+    map: Path | None = None  # simulated if absent
+    unit: str | None = None
+
+
+class RunSettings(Section):
+    """What `qubicml run` does beyond making maps."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    observation: Path | None = None
+    external: tuple[ExternalBand, ...] = ()
+    # The simulation, if there is no observation
+    r: Annotated[float, Field(ge=0, le=10)] = 0
+    pysm: tuple[str, ...] = ()
+    dust_index_scatter: Annotated[float, Field(ge=0, le=1)] = 0
+    detector_scatter: dict[str, NonNegative] = {}
+    # Calibration, cleaning and spectra
+    fit: tuple[str, ...] = ()
+    instrument_skies: Annotated[int, Field(ge=2, le=1000)] = 4
+    training_skies: Annotated[int, Field(ge=4, le=10_000)] = 120
+    epochs: Annotated[int, Field(ge=1)] = 4
+    error_skies: Annotated[int, Field(ge=4, le=100_000)] = 200
+    ell_min: Annotated[int, Field(ge=4)] = 20
+    bin_width: Annotated[int, Field(ge=10)] = 20
+    pixel_window: bool | None = None
+
+
+class Settings(Sections):
     """All settings. Each section may be given as a dict: `Settings(sky={"nside": 256})`."""
 
     instrument: InstrumentSettings = InstrumentSettings()
@@ -182,6 +224,7 @@ class Settings(Section):
     scan: ScanSettings = ScanSettings()
     noise: NoiseSettings = NoiseSettings()
     solver: SolverSettings = SolverSettings()
+    run: RunSettings = RunSettings()
     #: Values of the instrument's named constants, in SI units, in place of the nominal ones.
     constants: dict[str, float | tuple[float, ...]] = {}
 
@@ -190,12 +233,6 @@ class Settings(Section):
         if self.sky.stokes != "I" and not self.instrument.polariser:
             raise ValueError("without the polariser only an 'I' sky can be observed")
         return self
-
-    def replace(self, **sections: Mapping[str, Any]) -> "Settings":
-        """A copy with some values changed: `settings.replace(sky={"nside": 64})`."""
-        current = self.model_dump(exclude_unset=True)
-        changed = {name: current.get(name, {}) | dict(new) for name, new in sections.items()}
-        return validate(current | changed)
 
 
 def validate(

@@ -36,6 +36,11 @@ def reference(shared):
     return shared / "qubic" / "reference"
 
 
+@pytest.fixture
+def pysm_templates(shared, monkeypatch):
+    monkeypatch.setenv("PYSM_LOCAL_DATA", str(shared / "sky" / "pysm"))
+
+
 def from_reference(folder):
     settings = qubicml.read_settings(folder / "settings.dict")
     return qubicml.Acquisition(settings, qubicml.read_pointing(folder / "pointing.h5", settings))

@@ -2,8 +2,11 @@ import healpy
 import numpy as np
 import pytest
 
+import cmbclean
 import qubicml
+from cmbclean.skies.components import emission
 from qubicml.astrometry import galactic_to_equator
+from qubicml.skies.foregrounds import pysm_foregrounds
 
 
 def test_the_cmb_has_cambs_spectra_and_r_adds_b_modes():
@@ -51,10 +54,9 @@ def test_seeds_are_local():
     assert torch.equal(before[1], torch.get_rng_state())
 
 
-def test_pysm_presets(shared, monkeypatch):
+def test_pysm_presets(pysm_templates):
     from astropy.utils import data
 
-    monkeypatch.setenv("PYSM_LOCAL_DATA", str(shared / "sky" / "pysm"))
     with data.conf.set_temp("allow_internet", False):
         with_dust, without = (
             qubicml.simulate_sky(32, [150, 353], foregrounds=f, seed=0)
@@ -66,3 +68,9 @@ def test_pysm_presets(shared, monkeypatch):
             qubicml.simulate_sky(128, foregrounds="d1")
         with pytest.raises(qubicml.InputError, match="no preset 'x9'"):
             qubicml.simulate_sky(8, foregrounds="x9")
+
+
+def test_the_cleaners_galaxy_is_pysms(pysm_templates):
+    frequencies = np.array([22.8, 70, 353])
+    expected = pysm_foregrounds(["d1", "s1", "f1", "a2"], 32, frequencies)[:, 0]
+    assert emission(cmbclean.pysm_galaxy(32), frequencies) == pytest.approx(expected, rel=1e-4)

@@ -1,12 +1,14 @@
 """The `qubicml` command. The library is imported only by the command that runs."""
 
-from qubicml.cli import calibrating, observing, reconstructing
+from qubicml.cli import calibrating, observing, reconstructing, running
 from qubicml.cli.common import NOT_CONVERGED
 from qubicml.console import new_app, run_app
 
 __all__ = ["NOT_CONVERGED", "app", "main"]
 
 app = new_app("From QUBIC's timelines to maps of the sky.")
+app.command()(running.init)
+app.command()(running.run)
 app.command()(observing.simulate)
 app.command("import")(observing.import_)
 app.command()(reconstructing.reconstruct)

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 NOT_CONVERGED = 3  # exit status
 
+SettingsFile = Annotated[Path, Argument(metavar="SETTINGS", help="TOML, or a qubicsoft .dict.")]
+Calibration = Annotated[Path | None, Option(help="A folder of qubicsoft calibration files.")]
 ObservationFile = Annotated[Path, Argument(metavar="OBSERVATION", help="From simulate or import.")]
 Presmoothed = Annotated[bool, Option("--presmoothed", help="The sky holds the peak's Gaussian.")]
 EstimateNoise = Annotated[bool, Option("--estimate-noise", help="From the timelines.")]

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 import qubicml
 from qubicml.cli.common import (
+    Calibration,
     Presmoothed,
+    SettingsFile,
     read_skies,
 )
 from qubicml.console import Output, Overwrite, Unit, check_outputs, stages
@@ -15,9 +17,6 @@ from qubicml.errors import InputError
 
 if TYPE_CHECKING:
     from qubicml import Acquisition, Observation
-
-SettingsFile = Annotated[Path, Argument(metavar="SETTINGS", help="TOML, or a qubicsoft .dict.")]
-Calibration = Annotated[Path | None, Option(help="A folder of qubicsoft calibration files.")]
 
 
 def _acquisition(

@@ -9,6 +9,9 @@ from uuid import uuid4
 
 from qubicml.errors import InputError
 
+#: A pattern for the files that a killed writer leaves.
+TEMPORARY = f".{'[0-9a-f]' * 32}.*"
+
 
 def require_writable(path: str | PathLike, overwrite: bool) -> None:
     """Refuse now what would be refused after the work is done."""

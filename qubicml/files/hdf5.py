@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qubicml.acquisition import Acquisition
-from qubicml.errors import InputError, reading
+from qubicml.errors import InputError, reading, require_version
 from qubicml.files.atomic import replacing
 from qubicml.instrument.hardware import Hardware
 from qubicml.noise.model import NoiseModel
@@ -33,10 +33,7 @@ def opening(path: str | PathLike, kind: str, version: int) -> Iterator[h5py.File
                 "; `qubicml import` makes one from bare timelines" if kind == "observation" else ""
             )
             raise InputError(f"not a qubicml {kind}{hint}")
-        if (found := file.attrs["format_version"]) > version:
-            raise InputError(
-                f"format version {found} needs a newer qubicml; this one reads {version}"
-            )
+        require_version(file.attrs["format_version"], version)
         yield file
 
 
@@ -55,7 +52,9 @@ def write_acquisition(
 ) -> None:
     # The hardware is stored whole, so the names of the files that it came from are of no use.
     sources = {"folder", "detectors", "horns", "optics", "beam", "peaks", "hardware"}
-    file["settings"] = acquisition.settings.model_dump_json(exclude={"calibration": sources})
+    file["settings"] = acquisition.settings.model_dump_json(
+        exclude={"calibration": sources, "run": True}
+    )
     file["hardware"] = acquisition.instrument.hardware.model_dump_json()
     pointing = {field.name: getattr(acquisition.pointing, field.name) for field in fields(Pointing)}
     arrays = {name: x for name, x in pointing.items() if isinstance(x, np.ndarray)}

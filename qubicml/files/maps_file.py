@@ -2,45 +2,65 @@
 
 from itertools import combinations, pairwise
 from os import PathLike
+from typing import NamedTuple
 
 import numpy as np
 from astropy.io import fits
 from numpy.typing import NDArray
 
-from qubicml.files.atomic import replacing
+from qubicml.errors import InputError, reading, require_version
+from qubicml.files.healpix_fits import STOKES_COLUMNS, Column, sky_table, write_tables
+from qubicml.files.sky_file import healpix_table, read_columns
 from qubicml.maps import Maps
 from qubicml.units import UNSEEN
 
-VERSION = 1
-STOKES_COLUMNS = ("TEMPERATURE", "Q_POLARISATION", "U_POLARISATION")
-ROW_PIXELS = 1024
+FORMAT, VERSION = "qubicml maps", 1
 
 
 def write_maps(path: str | PathLike, maps: Maps, overwrite: bool = False) -> None:
-    primary = fits.PrimaryHDU()
-    primary.header.update(FORMAT="qubicml maps", FORMVER=VERSION, NBANDS=len(maps.bands))
     tables = [_table(maps, band) for band in range(len(maps.bands))]
-    with replacing(path, overwrite) as temporary:
-        fits.HDUList([primary, *tables]).writeto(temporary)
+    write_tables(path, tables, overwrite, FORMAT=FORMAT, FORMVER=VERSION, NBANDS=len(maps.bands))
 
 
-def _columns(maps: Maps, band: int) -> list[tuple[str, str, NDArray | float, float]]:
-    """Name, unit, values on the pixels seen, and the value elsewhere."""
+class StoredMaps(NamedTuple):
+    """What a file holds of `Maps`, under the same names."""
+
+    nside: int
+    frequencies: list[float]
+    sky: NDArray
+    sigma: NDArray
+    coverage: NDArray
+    shrunk: bool
+
+
+def read_maps(path: str | PathLike) -> StoredMaps:
+    """Read what `write_maps` wrote, with NaN where there is no solution."""
+    with reading(path, "maps"):
+        about = fits.getheader(path)
+        if about.get("FORMAT") != FORMAT:
+            raise InputError("not maps from `qubicml reconstruct`")
+        require_version(about["FORMVER"], VERSION)
+    names, columns, headers = [*STOKES_COLUMNS, "SIGMA_I", "SIGMA_Q", "SIGMA_U", "COVERAGE"], [], []
+    for band in range(about["NBANDS"]):
+        with healpix_table(path, band) as table:
+            columns.append(read_columns(table, names))
+            headers.append(table.header)
+    sky, sigma, coverage = np.split(np.array(columns), [3, 6], 1)
+    frequencies, first = [header["FREQ"] for header in headers], headers[0]
+    return StoredMaps(first["NSIDE"], frequencies, sky, sigma, coverage[:, 0], "TFT0" in first)
+
+
+def _columns(maps: Maps, band: int) -> list[Column]:
     stokes, solved = range(maps.sky_seen.shape[1]), maps.solved_seen[band]
     sky = [np.where(solved, values, UNSEEN) for values in maps.sky_seen[band]]
     variances = [maps.covariance_between((band, s), (band, s)) for s in stokes]
     sigma = [np.where(solved, np.sqrt(variance.clip(0)), UNSEEN) for variance in variances]
     missing = [UNSEEN] * (3 - len(stokes))
     coverage = maps.coverage_seen[band]
-    columns = [
-        (name, "uK_CMB", x, UNSEEN) for name, x in zip(STOKES_COLUMNS, sky + missing, strict=True)
-    ]
-    columns += [("COVERAGE", "s", coverage, 0)]
-    columns += [
-        (f"SIGMA_{name}", "uK_CMB", x, UNSEEN)
-        for name, x in zip("IQU", sigma + missing, strict=True)
-    ]
-    columns += [("INSEPARABLE", "", (coverage > 0) & ~solved, 0)]
+    columns = [Column(*pair) for pair in zip(STOKES_COLUMNS, sky + missing, strict=True)]
+    columns += [Column("COVERAGE", coverage, "s", 0)]
+    columns += [Column(f"SIGMA_{s}", x) for s, x in zip("IQU", sigma + missing, strict=True)]
+    columns += [Column("INSEPARABLE", (coverage > 0) & ~solved, "", 0)]
     pairs = {
         f"COV_{'IQU'[a]}{'IQU'[b]}": ((band, a), (band, b)) for a, b in combinations(stokes, 2)
     }
@@ -48,33 +68,14 @@ def _columns(maps: Maps, band: int) -> list[tuple[str, str, NDArray | float, flo
     for other in range(band + 1, (band // together + 1) * together):
         pairs |= {f"COV_{'IQU'[s]}_BAND{other}": ((band, s), (other, s)) for s in stokes}
     return columns + [
-        (name, "uK_CMB^2", maps.covariance_between(*pair), UNSEEN) for name, pair in pairs.items()
+        Column(name, maps.covariance_between(*pair), "uK_CMB^2") for name, pair in pairs.items()
     ]
 
 
 def _table(maps: Maps, band: int) -> fits.BinTableHDU:
-    count, columns = 12 * maps.nside**2, _columns(maps, band)
-    width = ROW_PIXELS if count % ROW_PIXELS == 0 else 1
-    rows = np.empty(count // width, [(name, ">f4", (width,)) for name, *_ in columns])
-    places = np.divmod(maps.pixels, width)
-    for name, _, seen, elsewhere in columns:
-        rows[name] = elsewhere
-        rows[name][places] = seen
-    table = fits.BinTableHDU(rows.view(fits.FITS_rec), name=f"BAND{band}")
-    for column, (_, unit, *_) in zip(table.columns, columns, strict=True):
-        column.unit = unit or None
+    table = sky_table(f"BAND{band}", maps.nside, maps.pixels, _columns(maps, band))
     about = maps.bands[band]
     table.header.update(
-        PIXTYPE="HEALPIX",
-        ORDERING="RING",
-        COORDSYS="G",
-        POLCCONV="COSMO",
-        NSIDE=maps.nside,
-        FIRSTPIX=0,
-        LASTPIX=count - 1,
-        INDXSCHM="IMPLICIT",
-        OBJECT="FULLSKY",
-        BAD_DATA=UNSEEN,
         FREQ=(about.frequency_ghz, "[GHz] mean frequency, for a CMB spectrum"),
         FREQMIN=(about.low_ghz, "[GHz]"),
         FREQMAX=(about.high_ghz, "[GHz]"),

@@ -12,6 +12,7 @@ from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError, reading
 from qubicml.files.hdf5 import creating, opening, read_acquisition, write_acquisition
 from qubicml.observation import Observation
+from qubicml.settings import Settings
 
 VERSION = 1
 
@@ -45,6 +46,11 @@ def _read_timelines(path: Path) -> tuple[NDArray, NDArray | None]:
         if "tod" not in file:
             raise InputError(f"there is no dataset 'tod' among {sorted(file)}")
         return file["tod"][()], file["flags"][()] if "flags" in file else None
+
+
+def read_observation_settings(path: str | PathLike) -> Settings:
+    with opening(path, "observation", VERSION) as file:
+        return Settings.model_validate_json(file["settings"][()])
 
 
 def read_observation(path: str | PathLike) -> Observation:

@@ -33,6 +33,10 @@ def read_settings(path: str | PathLike, calibration: str | PathLike | None = Non
 
     # Paths in a file are relative to that file.
     files, here = settings.calibration, path.resolve().parent
+    if (run := settings.run).observation or run.external:
+        bands = [dict(band) | {"map": band.map and here / band.map} for band in run.external]
+        observation = run.observation and here / run.observation
+        settings = settings.replace(run={"observation": observation, "external": bands})
     if calibration or files.folder:
         folder = Path(calibration).resolve() if calibration else here / str(files.folder)
         return settings.replace(calibration={"folder": folder})

@@ -116,7 +116,8 @@ def _stokes_columns(table: Any) -> list:
         return columns[:3]
     if len(names) > 1 and any(re.search(r"(^|_)[QU]($|_)", name) for name in names):
         raise InputError(f"the columns {names} are not I, Q and U in that order")
-    if len(names) == 3 and len({column.unit for column in columns[:3]}) == 1:
+    describes_i = any(re.search("SIGMA|ERR|COV|VAR|OBS|HIT|MASK|WEIGHT", n) for n in names[1:])
+    if len(names) == 3 and len({column.unit for column in columns[:3]}) == 1 and not describes_i:
         return columns[:3]
     return columns[:1]
 

@@ -27,6 +27,11 @@ def cmb_spectra(lmax: int, r: float = 0.0) -> NDArray:
     return spectra
 
 
+def tensor_spectra(lmax: int) -> NDArray:
+    """What tensors add to `cmb_spectra`, for each unit of r, from the spectra at r = 0.1."""
+    return (cmb_spectra(lmax, 0.1) - cmb_spectra(lmax)) / 0.1
+
+
 @lru_cache(maxsize=8)
 def temperature_responses(lmax: int) -> NDArray:
     """The change of ln C_ℓ^TT for one standard deviation of each parameter, as (parameter, ℓ)."""

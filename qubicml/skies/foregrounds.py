@@ -1,7 +1,7 @@
 """Galactic foregrounds: built-in dust and synchrotron, or PySM's presets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from qubicml.skies.fields import gaussian_sky, power_law
 from qubicml.units import to_cmb
 
 PATCH_HEIGHT = np.sin(np.radians(58))  # |sin b| of QUBIC's field
+INDEX_KNEE = 20  # the ℓ below which an index's spectrum flattens, so that it varies within a patch
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,19 @@ class Foreground:
     bb: float
     slope: float
     plane_width: float  # in sin b
+    index_shift: float = 0  # added to the spectral index everywhere
+    index_scatter: float = 0  # the index's spread across the sky, with C_ℓ ∝ (ℓ + 20)⁻³
+
+    def spectra(self, lmax: int) -> NDArray:
+        """C_ℓ at the pivot, as rows TT, EE, BB and TE."""
+        correlated = 0.35 * np.sqrt(self.tt * self.ee)
+        return np.outer([self.tt, self.ee, self.bb, correlated], power_law(lmax, self.slope))
+
+    def spectrum(self, frequencies: NDArray) -> NDArray:
+        """The emission in µK_CMB over that at the pivot."""
+        every = np.r_[self.pivot_ghz, frequencies]
+        emitted = self.brightness(every) * every**self.index_shift * to_cmb("MJy/sr", every)
+        return emitted[1:] / emitted[0]
 
     def emission(
         self,
@@ -41,18 +55,19 @@ class Foreground:
         frequencies: NDArray,
         generator: np.random.Generator,
     ) -> NDArray:
-        shape = power_law(harmonics.lmax, self.slope)
-        correlated = 0.35 * np.sqrt(self.tt * self.ee)
-        sky = gaussian_sky(
-            harmonics, np.outer([self.tt, self.ee, self.bb, correlated], shape), generator
-        )
+        sky = gaussian_sky(harmonics, self.spectra(harmonics.lmax), generator)
         contrast = sky[0] / self.mean
         profile = ((PATCH_HEIGHT + self.plane_width) / (height + self.plane_width)) ** 1.2
         envelope = profile * np.exp(contrast - contrast.var() / 2)
         template = np.array([self.mean * envelope, *(sky[1:] * envelope**0.8)])
-        every = np.r_[self.pivot_ghz, frequencies]
-        spectrum = self.brightness(every) * to_cmb("MJy/sr", every)
-        return (spectrum[1:] / spectrum[0])[:, None, None] * template
+        scaling = self.spectrum(frequencies)[:, None]
+        if self.index_scatter:
+            ell = np.arange(harmonics.lmax + 1)
+            power = (ell + INDEX_KNEE) ** -3.0
+            power *= 4 * np.pi * self.index_scatter**2 / ((2 * ell + 1) @ power)
+            alm = harmonics.white_alm(1, generator) * np.sqrt(power)[harmonics.ell]
+            scaling = scaling * (frequencies[:, None] / self.pivot_ghz) ** harmonics.synthesise(alm)
+        return scaling[:, None] * template
 
 
 # Polarised amplitudes and spectra are near those that BICEP/Keck and Planck find in this field.
@@ -79,12 +94,17 @@ SYNCHROTRON = Foreground(
 
 
 def built_in_foregrounds(
-    harmonics: Harmonics, nside: int, frequencies: NDArray, generator: np.random.Generator
+    harmonics: Harmonics,
+    nside: int,
+    frequencies: NDArray,
+    generator: np.random.Generator,
+    dust_index_scatter: float = 0,
 ) -> NDArray:
     """A new draw of dust and synchrotron, as (frequency, IQU, pixel) in µK_CMB."""
     height = np.abs(Healpix_Base(nside, "RING").pix2vec(np.arange(12 * nside**2))[:, 2])
     dust, synchrotron = (
-        part.emission(harmonics, height, frequencies, generator) for part in (DUST, SYNCHROTRON)
+        part.emission(harmonics, height, frequencies, generator)
+        for part in (replace(DUST, index_scatter=dust_index_scatter), SYNCHROTRON)
     )
     return dust + synchrotron
 

@@ -19,11 +19,13 @@ def simulate_sky(
     r: float = 0.0,
     foregrounds: bool | str | Sequence[str] = True,
     seed: Any = None,
+    dust_index_scatter: float = 0,
 ) -> NDArray:
     """CMB and foregrounds in µK_CMB, Galactic and RING, with no beam: (frequency, IQU, pixel).
 
     `frequencies` are in GHz; a single number gives (IQU, pixel). `foregrounds` is True for the
-    built-in dust and synchrotron, False for none, or names of PySM presets.
+    built-in dust and synchrotron, False for none, or names of PySM presets. `dust_index_scatter`
+    is the spread of the built-in dust's spectral index across the sky.
     """
     every = np.atleast_1d(np.asarray(frequencies, dtype=float))
     if not ((every >= 1) & (every <= 3000)).all():
@@ -34,7 +36,7 @@ def simulate_sky(
         gaussian_sky(harmonics, cmb_spectra(harmonics.lmax, r), for_cmb), (len(every), 1, 1)
     )
     if foregrounds is True:
-        sky += built_in_foregrounds(harmonics, nside, every, for_galaxy)
+        sky += built_in_foregrounds(harmonics, nside, every, for_galaxy, dust_index_scatter)
     elif foregrounds:
         presets = [foregrounds] if isinstance(foregrounds, str) else foregrounds
         sky += pysm_foregrounds(presets, nside, every)

@@ -1,0 +1,3 @@
+from cmbclean.cli import main
+
+main()

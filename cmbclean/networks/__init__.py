@@ -1,0 +1,1 @@
+"""The methods that turn maps into an estimate of the CMB."""

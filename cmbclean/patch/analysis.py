@@ -1,0 +1,163 @@
+"""The CMB's spectra and r, from maps of the two halves of the data.
+
+Neither passes through the network, whose maps lean toward the skies that it was trained on.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cmbclean.patch.bandpowers import Bandpowers
+from cmbclean.patch.baselines import INDEX_SIGMA, band_weights, dust_spectrum
+from cmbclean.patch.geometry import Patch
+from cmbclean.patch.likelihood import Pairs, TensorRatio, least_squares
+from cmbclean.patch.skies import PatchSource
+from qubicml.errors import InputError
+from qubicml.skies.cmb import cmb_spectra, tensor_spectra
+from qubicml.skies.foregrounds import DUST
+
+BB = 2
+ROWS = [0, 1, 2, 0], [0, 1, 2, 1]  # T, E or B on each side of TT, EE, BB and TE
+BASELINES = ("none", "ilc", "parametric")
+FIT_ROUNDS = 3
+
+
+class PatchSpectra(NamedTuple):
+    """D_ℓ in µK², as rows TT, EE, BB and TE: free of dust, noise bias, beams and transfer."""
+
+    ell: NDArray
+    value: NDArray
+    sigma: NDArray  # about the theory, so with cosmic variance
+    lensed: NDArray  # the theory for r = 0
+    tensor: NDArray  # and what r = 1 adds
+
+
+def require_bins(nside: int, ell_min: int, width: int) -> None:
+    if ell_min + width > 2 * nside:
+        raise InputError(f"no bin of {width} from ℓ = {ell_min} ends by 2 nside: raise sky.nside")
+
+
+class Analysis:
+    """Fits of the CMB and the dust to `measure`'s band powers. `calibrate` it before use.
+
+    Bins are `width` wide from `ell_min`, and those that end by 2 nside are used.
+    """
+
+    def __init__(self, patch: Patch, ell_min: int = 20, width: int = 20) -> None:
+        self.patch, modes, own = patch, patch.modes, patch.own_bands
+        require_bins(patch.nside, ell_min, width)
+        edges = np.r_[2, np.arange(ell_min, modes.lmax + 2 - width, width), modes.lmax + 1]
+        self.used = (edges[:-1] >= ell_min) & (edges[1:] <= 2 * patch.nside + 1)
+        weights = patch.weights
+        self.bandpowers = Bandpowers(modes, weights, edges)
+        self.pairs = Pairs(len(patch.shares), own)
+
+        left, right = (np.moveaxis(patch.beams[:, rows], 0, -1) for rows in ROWS)
+        beams = left[..., None] * right[..., None, :]
+        flat = np.tile(self.bandpowers.flat, (4, 1))
+        theories = cmb_spectra(modes.lmax), tensor_spectra(modes.lmax)
+        self.theory = np.array([self._binned(spectra) for spectra in theories])
+        self.lensed, self.tensor, self.dust, self.flat = (
+            self._binned(spectra[..., None, None] * beams)
+            for spectra in (*theories, DUST.spectra(modes.lmax), flat)
+        )
+        noise = self._binned(patch.noise_spectra(weights, half=True)[ROWS[1]])
+        external = np.arange(len(patch.shares)) >= own
+        self.shared_noise, self.noise = noise * np.diag(external), noise * ~np.diag(external)
+        # The weighted noise has a variance ∝ weights²/depth in each pixel.
+        variance = weights**2 / patch.depth
+        sky_share = variance.sum() ** 2 / (variance**2).sum() / (12 * patch.nside**2)
+        self.modes = np.diff(edges**2)[self.used] * sky_share
+        self.widening = 1.0  # of σ(r), for what the count of modes misses
+        self.scatter = np.full(self.theory.shape[1:], np.nan)
+
+    def _binned(self, spectra: NDArray) -> NDArray:
+        return self.bandpowers.expected(spectra)[:, self.used]
+
+    def measure(self, halves: NDArray) -> NDArray:
+        """(spectrum, bin, band, band) between the maps (2, band, IQU, pixel) of the two halves."""
+        return self.bandpowers.between(*map(self.bandpowers.analyse, halves))[:, self.used]
+
+    def _dust(self, index_shift: float) -> NDArray:
+        """(spectrum, bin, band, band) for the built-in amplitude."""
+        spectrum = dust_spectrum(self.patch, index_shift)
+        return self.dust * np.outer(spectrum, spectrum)
+
+    def _whitening(self, row: int, signal: NDArray) -> NDArray:
+        return self.pairs.whitening(signal + self.shared_noise[row], self.noise[row], self.modes)
+
+    def _fit(self, powers: NDArray) -> tuple[TensorRatio, float, float]:
+        """r, the dust's power over the built-in, and its index less the built-in.
+
+        The dust's power is free in each bin. Its mean over the bins serves only for the covariance,
+        and for the slope by the index.
+        """
+        pairs, lensed, tensor = self.pairs, self.lensed[BB], self.tensor[BB]
+        data, r, power, shift = pairs(powers[BB] - lensed), 0.0, 1.0, 0.0
+        for _ in range(FIT_ROUNDS):
+            dust = self._dust(shift)[BB]
+            whitening = self._whitening(BB, lensed + max(r, 0) * tensor + power * dust)
+            common = np.stack([pairs(tensor), pairs(dust)], -1)
+            found, _ = least_squares(whitening, data, common, common[..., :0], np.zeros(2))
+            power = max(found[1], 0)
+            slope = power * pairs(self._dust(shift + 1e-3)[BB] - dust) / 1e-3
+            (r, shift), sigma = least_squares(
+                whitening,
+                data + shift * slope,
+                np.stack([pairs(tensor), slope], -1),
+                common[..., 1:],
+                np.array([0, INDEX_SIGMA**-2]),
+            )
+        return TensorRatio(float(r), float(sigma[0])), power, shift
+
+    def _baseline(self, powers: NDArray, method: str) -> TensorRatio:
+        """The fit to the BB of one cleaned map, whose weights know the built-in dust."""
+        noise = self.noise[BB] / 2 + self.shared_noise[BB]
+        beams, dust = np.sqrt(np.einsum("baa->ba", self.flat[BB])), self._dust(0)[BB]
+        weights = band_weights(method, self.patch, beams, noise, noise + dust)
+        parts = powers[BB], self.lensed[BB], self.tensor[BB], dust
+        data, lensed, tensor, dust, common, apart = (
+            np.einsum("ba,bac,bc->b", weights, x, weights)
+            for x in (*parts, self.shared_noise[BB], self.noise[BB])
+        )
+        r = 0.0
+        for _ in range(FIT_ROUNDS):
+            shared = lensed + max(r, 0) * tensor + dust + common
+            scaled = tensor * self.modes / ((shared + apart) ** 2 + shared**2)
+            r = scaled @ (data - lensed - common) / (scaled @ tensor)
+        return TensorRatio(float(r), float(scaled @ tensor) ** -0.5)
+
+    def tensor_ratio(self, powers: NDArray, method: str = "pairs") -> TensorRatio:
+        """From all pairs of bands, or from one map cleaned by "none", "ilc" or "parametric"."""
+        found = self._fit(powers)[0] if method == "pairs" else self._baseline(powers, method)
+        return TensorRatio(found.value, found.sigma * self.widening)
+
+    def spectra(self, powers: NDArray) -> PatchSpectra:
+        """In each bin, the CMB's power beside a free power of dust with the fitted index."""
+        _, power, shift = self._fit(powers)
+        dust, value = self._dust(shift), np.zeros_like(self.scatter)
+        for row, like in enumerate(ROWS[1]):
+            whitening = self._whitening(like, self.lensed[like] + power * dust[like])
+            design = whitening @ np.stack([self.pairs(x[row]) for x in (self.flat, dust)], -1)
+            data = whitening @ self.pairs(powers[row])[..., None]
+            value[row] = (np.linalg.pinv(design) @ data)[:, 0, 0]
+        return PatchSpectra(self.bandpowers.ell[self.used], value, self.scatter, *self.theory)
+
+    def calibrate(
+        self, source: PatchSource, skies: int = 200, callback: Callable[[], None] | None = None
+    ) -> Self:
+        """Take the spectra's errors from simulations, and scale σ(r) to the scatter of r."""
+        errors, pulls = [], []
+        for number in range(skies):
+            halves, r = source.halves(number, "calibration")
+            powers = self.measure(halves)
+            errors.append(self.spectra(powers).value - self.theory[0] - r * self.theory[1])
+            fit = self._fit(powers)[0]
+            pulls.append((fit.value - r) / fit.sigma)
+            if callback:
+                callback()
+        self.scatter = np.sqrt(np.mean(np.square(errors), 0))
+        self.widening = float(np.sqrt(np.mean(np.square(pulls))))
+        return self

@@ -1,0 +1,54 @@
+"""Linear estimates of the CMB, with weights for the bands that depend on ℓ."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from cmbclean.patch.geometry import Patch
+
+LEAST_TAPER = 0.3  # that is divided out again
+
+
+class HarmonicFilter(nn.Module):
+    """ŝ = Σ_band g_ℓ ∗ (w x)/w in each of T, E and B, for weights w = taper × depth^power.
+
+    One more input, the first band's T, tells of E through TE. In I the filter gives the change to
+    the first band, so that the bright CMB does not pass through the harmonics of a cut sky.
+    """
+
+    gains: Tensor
+
+    def __init__(self, patch: Patch, bands: int, power: float) -> None:
+        super().__init__()
+        self.modes, self.weights = patch.modes, patch.taper * patch.depth**power
+        self.divisor = patch.taper.clip(LEAST_TAPER) * patch.depth**power
+        self.register_buffer("gains", torch.zeros(3, self.modes.lmax + 1, bands + 1))
+
+    def inputs(self, maps: NDArray) -> NDArray:
+        """(band + 1, TEB, coefficient)."""
+        alm = self.modes.analyse(maps * self.weights)
+        return np.concatenate([alm, alm[:1, :1] * np.float32([[0], [1], [0]])])
+
+    def fit(self, skies: NDArray, cmb: NDArray) -> None:
+        """The gains of least squared error over these skies: a Wiener filter of all the bands."""
+        total: NDArray = np.zeros(())
+        for maps, true in zip(skies, cmb, strict=True):
+            wanted = self.modes.analyse((true - _temperature(maps[0])) * self.weights)
+            total = total + self.modes.covariance(np.array([*self.inputs(maps), wanted]))
+        total = self.modes.smooth(total)
+        among, shared = total[..., :-1, :-1], total[..., :-1, -1:]
+        ridge = (1e-9 * among + 1e-20) * np.eye(among.shape[-1])
+        self.gains.copy_(torch.as_tensor(np.linalg.solve(among + ridge, shared)[..., 0]))
+
+    def filtered(self, maps: NDArray, inputs: NDArray, gains: NDArray) -> NDArray:
+        change = self.modes.synthesise(self.modes.mix(gains[..., None, :], inputs)[0])
+        return _temperature(maps[0]) + change / self.divisor
+
+    def forward(self, maps: NDArray) -> NDArray:
+        """(band, IQU, pixel) → (IQU, pixel)."""
+        return self.filtered(maps, self.inputs(maps), self.gains.cpu().numpy())
+
+
+def _temperature(sky: NDArray) -> NDArray:
+    return sky * np.float32([[1], [0], [0]])

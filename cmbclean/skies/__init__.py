@@ -1,0 +1,1 @@
+"""Simulated skies to learn from and to be tested on."""

@@ -1,0 +1,47 @@
+"""Tensors with a JSON description, as safetensors. Models and checkpoints are both this."""
+
+import json
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from qubicml.errors import InputError, require_version
+from qubicml.files.atomic import replacing
+
+VERSION = 1
+
+
+def write_tensors(
+    path: str | PathLike, kind: str, tensors: Mapping[str, Tensor], about: Any, overwrite: bool
+) -> None:
+    metadata = {"format": kind, "version": str(VERSION), "about": json.dumps(about)}
+    copies = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
+    with replacing(path, overwrite) as temporary:
+        temporary.write_bytes(save(copies, metadata))
+
+
+def read_tensors(path: str | PathLike, kind: str) -> tuple[dict[str, Tensor], Any]:
+    """Call it under `reading`, which names the file in any error."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            if metadata.get("format") != kind:
+                raise InputError(f"is not a {kind}")
+            require_version(int(metadata["version"]), VERSION)
+            return {name: file.get_tensor(name) for name in names}, json.loads(metadata["about"])
+    except SafetensorError as error:
+        raise ValueError(error) from None
+
+
+def prefixed(prefix: str, tensors: Mapping[Any, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `prefixed`, for the names that have the prefix."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): x for name, x in tensors.items() if name.startswith(start)}

@@ -1,0 +1,127 @@
+"""Cleaning whole-sky temperature maps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import inf
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cmbclean.cleaner import Cleaner, torch_device
+from cmbclean.familiarity import Familiarity
+from cmbclean.holes import filled
+from cmbclean.networks.base import Method, Prediction
+from cmbclean.networks.baselines import NeedletILC, PixelILC, PixelWeights
+from cmbclean.networks.purepath import PurePath
+from cmbclean.networks.whole_sky import WholeSkyUNet
+from cmbclean.posterior import Posterior, predictions, summarise
+from cmbclean.published import read_bands, require_bands
+from cmbclean.settings import Settings
+from cmbclean.skies.simulator import Simulator, Skies
+from cmbclean.spectra import SpectrumCalibration
+from cmbclean.training import Progress
+from qubicml.errors import InputError
+from qubicml.units import missing
+
+METHODS: dict[str, Callable[[Settings], Method]] = {
+    "unet": WholeSkyUNet,
+    "purepath": PurePath,
+    "pixel-ilc": PixelILC,
+    "needlet-ilc": NeedletILC,
+    "pixel-weights": PixelWeights,
+}
+
+
+class WholeSkyCleaner(Cleaner):
+    """Takes (band, pixel) in µK_CMB, RING, at the nside and beam of `survey`."""
+
+    kind = "whole sky"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(lambda: METHODS[settings.model.method](settings), settings.training)
+        self.settings, self.survey = settings, settings.survey
+        self.familiarity = Familiarity(len(self.survey.frequencies_ghz))
+        self.spectra = SpectrumCalibration(self.survey)
+        self.nside, self.fwhm_deg = self.survey.nside, self.survey.fwhm_deg
+        self.pixels = np.arange(12 * self.nside**2)
+
+    def describe(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json")
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        return cls(Settings.model_validate(description))
+
+    def calibrate(self, skies: Skies, cleaned: NDArray) -> None:
+        self.familiarity.fit(skies.maps)
+        self.spectra.fit(cleaned, skies.cmb)
+
+    def read(self, paths: Sequence[Path], fwhm_deg: Any = None, unit: Any = None) -> NDArray:
+        require_bands(len(paths), self.survey)
+        if fwhm_deg is None:
+            raise InputError("give the maps' beam with --fwhm, in degrees")
+        return read_bands(paths, self.survey, fwhm_deg, unit)
+
+    def _checked(self, maps: Any) -> tuple[NDArray, NDArray]:
+        """The maps with their holes filled, and the holes."""
+        maps = np.atleast_2d(np.asarray(maps, dtype=float))
+        require_bands(len(maps), self.survey)
+        if maps.shape[1:] != (self.spectra.sphere.size,):
+            raise InputError(
+                f"the model takes (band, pixel) at nside {self.survey.nside}, not {maps.shape}: "
+                "`to_resolution` brings maps to it"
+            )
+        holes = missing(maps).any(0)
+        maps = filled(maps, holes)
+        self.familiarity.require_order(maps, self.survey.frequencies_ghz)
+        return maps, holes
+
+    def clean(
+        self,
+        maps: Any,
+        draws: int = 1000,
+        seed: Any = 0,
+        callback: Callable[[], None] | None = None,
+    ) -> Posterior:
+        maps, holes = self._checked(maps)
+        sphere = self.spectra.sphere
+        powers = np.zeros((2, sphere.lmax + 1))
+
+        def visit(normal: Prediction) -> None:
+            powers[:] += sphere.spectra(sphere.analyse(normal.mean.numpy()[None])) ** [[1], [2]]
+            if callback:
+                callback()
+
+        posterior = summarise(self.predictions(maps, draws, seed), visit=visit)
+        mean, square = powers / posterior.draws
+        scatter = np.array([mean, np.sqrt((square - mean**2).clip(0))])
+        posterior.spectrum = self.spectra.spectrum(posterior.mean, posterior.error_spectra, scatter)
+        posterior.doubts = self.familiarity.doubts(maps)
+        for values in (posterior.mean, posterior.aleatoric, posterior.epistemic, posterior.grid):
+            values[holes] = np.nan  # type: ignore[index]
+        return posterior
+
+    def draws(self, maps: Any, count: int, seed: Any = 0) -> Iterator[NDArray]:
+        """Whole maps from the posterior, one at a time, with errors correlated as N_ℓ says."""
+        maps, holes = self._checked(maps)
+        for_weights, for_errors = np.random.default_rng(seed).spawn(2)
+        typical = self.spectra.noise.cpu()
+        for mean, sigma, spectrum in predictions(self.method, maps, count, for_weights):
+            shape = (typical if spectrum is None else spectrum[0]).numpy()
+            errors = sigma.numpy() * self.spectra.sphere.unit_field(shape, for_errors)
+            yield np.where(holes, np.nan, mean.numpy() + float(self.sigma_scale) * errors)
+
+
+def train(
+    settings: Settings,
+    minutes: float = inf,
+    checkpoint: str | PathLike | None = None,
+    device: str = "cpu",
+    callback: Callable[[Progress], None] | None = None,
+) -> WholeSkyCleaner:
+    """A cleaner trained on the settings' simulations: see `Cleaner.fit`."""
+    cleaner = WholeSkyCleaner(settings).to(torch_device(device))
+    return cleaner.fit(Simulator(settings), minutes, checkpoint, callback)

@@ -1,0 +1,1 @@
+"""One run from timelines to a cleaned CMB and r."""

@@ -1,0 +1,86 @@
+"""A run's record of its stages, by which it resumes and redoes only what has changed."""
+
+import hashlib
+import json
+import platform
+import time
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from qubicml.errors import InputError, reading, require_version
+from qubicml.files.atomic import replacing, require_writable
+
+FORMAT, VERSION = "qubicml run", 1
+PACKAGES = ("qubicml", "numpy", "scipy", "torch", "numba", "ducc0", "healpy", "camb")
+
+
+def digest(path: Path) -> str:
+    with reading(path, "an input"), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_text(path: Path, text: str, overwrite: bool = True) -> None:
+    with replacing(path, overwrite) as temporary:
+        temporary.write_text(text, "utf-8")
+
+
+class Ledger:
+    """`run.json` in `folder`. Files there that it does not know of need `overwrite`."""
+
+    def __init__(
+        self, folder: Path, settings: Any, overwrite: bool, announce: Callable[[str, str], None]
+    ) -> None:
+        self.folder, self.path, self.overwrite = folder, folder / "run.json", overwrite
+        self.announce, self.stages = announce, dict[str, Any]()
+        if self.path.exists():
+            with reading(self.path, "the record of a run"):
+                stored = json.loads(self.path.read_text("utf-8"))
+                if stored["format"] != FORMAT:
+                    raise InputError("is not the record of a run")
+                require_version(stored["format_version"], VERSION)
+                self.stages = stored["stages"]
+        versions = {name: version(name) for name in PACKAGES}
+        self.about = {
+            "format": FORMAT,
+            "format_version": VERSION,
+            "settings": settings,
+            "versions": versions | {"python": platform.python_version()},
+        }
+
+    def _save(self) -> None:
+        write_text(self.path, json.dumps(self.about | {"stages": self.stages}, indent=1))
+
+    def claim(self, outputs: Mapping[str, list[str]]) -> None:
+        """Refuse now to replace a file of each stage's that no earlier run wrote."""
+        for name, files in outputs.items():
+            for file in set(files) - set(self.stages.get(name, {}).get("outputs", ())):
+                require_writable(self.folder / file, self.overwrite)
+
+    def stage(self, name: str, inputs: Any, outputs: list[str], make: Callable[[str], Any]) -> Any:
+        """What `make` returned, now or when it last had these `inputs` and wrote these files.
+
+        `inputs` are JSON, in which a path stands for its contents. `make` is given their hash.
+        """
+        text = json.dumps([self.about["versions"]["qubicml"], inputs], default=digest)  # type: ignore[index]
+        fingerprint, known = hashlib.sha256(text.encode()).hexdigest(), self.stages.get(name, {})
+
+        def written() -> dict[str, Any]:
+            paths = {file: self.folder / file for file in outputs}
+            return {file: path.is_file() and digest(path) for file, path in paths.items()}
+
+        if known.get("inputs") == fingerprint and known["outputs"] == written():
+            self.announce(name, "is up to date")
+            return known["details"]
+        self.stages[name] = {"outputs": dict.fromkeys(outputs)}
+        self._save()
+        self.announce(name, "")
+        started, details = time.monotonic(), make(fingerprint)
+        seconds = round(time.monotonic() - started, 1)
+        self.stages[name] = dict(
+            inputs=fingerprint, outputs=written(), seconds=seconds, details=details
+        )
+        self._save()
+        self.announce(name, f"took {seconds:.0f} s")
+        return details

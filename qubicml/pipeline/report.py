@@ -1,0 +1,79 @@
+"""A run's report: one HTML page that holds its own figures."""
+
+import json
+from base64 import b64encode
+from importlib.resources import files
+from io import BytesIO
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+from matplotlib.figure import Figure
+
+import cmbclean
+import qubicml
+from qubicml.files.sky_file import healpix_table, read_columns
+from qubicml.pipeline import figures
+
+if TYPE_CHECKING:
+    from qubicml.pipeline.run import Run
+
+
+def _embedded(figure: Figure) -> str:
+    image = BytesIO()
+    figure.savefig(image, format="png", dpi=90)
+    return f"data:image/png;base64,{b64encode(image.getvalue()).decode()}"
+
+
+def report(run: "Run") -> str:
+    folder, patch, fit = run.folder, run.source.patch, run.fit
+    maps, cleaner = (
+        qubicml.read_maps(folder / "maps.fits"),
+        cmbclean.load(folder / "cleaner.safetensors"),
+    )
+    result = json.loads((folder / "result.json").read_text("utf-8"))
+    bands, sky = [f"{nu:.0f} GHz" for nu in maps.frequencies], maps.sky[..., patch.pixels]
+    with healpix_table(folder / "cmb.fits") as table:
+        mean, sigma = np.split(read_columns(table, range(6))[:, patch.pixels], 2)
+    cleaned, errors = {"mean": mean}, {"standard deviation": sigma}
+    if run.simulated:
+        true = run.true_cmb
+        residuals = sky - run.tables("truth.fits", 0, len(sky))[..., patch.pixels]
+        cleaned = {"simulated": true} | cleaned
+        errors["mean − simulated"] = mean - true
+    else:
+        residuals = np.subtract(*run.halves) / 2
+
+    def by_stokes(stack: object, columns: list[str]) -> Figure:
+        return figures.map_grid(patch, np.swapaxes(stack, 0, 1), "IQU", columns)  # type: ignore[type-var]
+
+    drawn = {
+        "coverage": figures.map_grid(patch, [maps.coverage[:, patch.pixels]], [""], bands, "s"),
+        "maps": by_stokes(sky, bands),
+        "residuals": by_stokes(residuals, bands),
+        "convergence": figures.convergence(run.details["maps"]["history"]),
+        "cleaned": by_stokes(list(cleaned.values()), list(cleaned)),
+        "uncertainty": by_stokes(list(errors.values()), list(errors)),
+        "training": cmbclean.plot_training(cleaner.progress),  # type: ignore[arg-type]
+        "spectra": figures.spectra(result),
+        "likelihood": figures.likelihood(result, run.chosen.r if run.simulated else None),
+    }
+    if fit and any(estimate.value.size > 2 for estimate in fit.estimates.values()):
+        drawn["detectors"] = qubicml.plot_focal_plane(fit, run.observation.acquisition)
+    template = (files("qubicml.pipeline") / "report.html").read_text("utf-8")
+    return (
+        Environment(autoescape=True, undefined=StrictUndefined)
+        .from_string(template)
+        .render(
+            images={name: _embedded(figure) for name, figure in drawn.items()},
+            result=result,
+            run=run,
+            patch=patch,
+            bands=bands,
+            fit=fit,
+            calibration_rms=fit and np.sqrt(np.mean(patch.systematics[:, :, 1:, patch.deep] ** 2)),
+            square_degrees=patch.deep.sum() * 41253 / (12 * patch.nside**2),
+            method_names=figures.METHOD_NAMES,
+            settings=run.settings.model_dump_json(indent=1, exclude_unset=True),
+        )
+    )

@@ -1,0 +1,261 @@
+"""The stages of a run. Each reads the files of those before it, so a resumed run is the same."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+
+import cmbclean
+import qubicml
+from cmbclean.patch.analysis import BASELINES, require_bins
+from cmbclean.patch.bandpowers import SPECTRA
+from cmbclean.patch.geometry import require_cleanable
+from qubicml.errors import InputError
+from qubicml.files.atomic import TEMPORARY
+from qubicml.files.calibration import load_hardware
+from qubicml.files.healpix_fits import write_skies
+from qubicml.files.observation_file import read_observation_settings
+from qubicml.pipeline.ledger import Ledger, write_text
+from qubicml.pipeline.simulating import simulate
+from qubicml.settings import Settings
+
+OUTPUTS = {
+    "simulation": ["observation.h5", "truth.fits"],
+    "calibration": ["fit.json"],
+    "maps": ["maps.fits", "network.h5"],
+    "noise": ["patch.safetensors", "halves.fits"],
+    "training": ["cleaner.safetensors"],
+    "cleaning": ["cmb.fits"],
+    "spectra": ["result.json"],
+    "report": ["report.html"],
+}
+DRAWS = 200
+
+
+def run(
+    settings: Settings,
+    folder: str | PathLike,
+    overwrite: bool = False,
+    device: str = "cpu",
+    announce: Callable[[str, str], None] = lambda stage, outcome: None,
+) -> dict[str, Any]:
+    """Do each stage that is not up to date in `folder`, and return what `result.json` holds.
+
+    `announce` is called with a stage's name as it starts, and with its outcome as it ends.
+    """
+    seeds = {name: getattr(settings, name).seed for name in ("scan", "noise")}
+    settings = settings.replace(
+        **{name: {"seed": settings.run.seed} for name, seed in seeds.items() if seed is None}
+    )
+    folder, chosen = Path(folder), settings.run
+    observed = read_observation_settings(chosen.observation) if chosen.observation else settings
+    require_cleanable(observed, chosen.external)
+    require_bins(observed.sky.nside, chosen.ell_min, chosen.bin_width)
+    if any((band.map is None) != (chosen.observation is None) for band in chosen.external):
+        raise InputError("an external band needs a map with run.observation, and none without it")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / ".lock", blocking=False):
+            for left_by_a_kill in folder.glob(TEMPORARY):
+                left_by_a_kill.unlink()
+            ledger = Ledger(folder, settings.model_dump(mode="json"), overwrite, announce)
+            Run(settings, observed, ledger, device).complete()
+    except Timeout:
+        raise InputError(f"another run is at work in {folder}") from None
+    return json.loads((folder / "result.json").read_text("utf-8"))
+
+
+class Run:
+    """`observed` are the settings that the observation was made with."""
+
+    def __init__(self, settings: Settings, observed: Settings, ledger: Ledger, device: str) -> None:
+        self.settings, self.observed, self.chosen = settings, observed, settings.run
+        self.ledger, self.folder, self.device = ledger, ledger.folder, device
+        self.simulated = self.chosen.observation is None
+        self.observation_file = self.chosen.observation or self.folder / "observation.h5"
+        self.details: dict[str, Any] = {}
+
+    def complete(self) -> None:
+        chosen, given = self.chosen, self.settings.model_dump(mode="json")
+
+        def keys(*names: str) -> dict[str, Any]:
+            return {name: given["run"][name] for name in names}
+
+        def files(*stages: str) -> list[Path]:
+            return [self.folder / name for stage in stages for name in OUTPUTS[stage]]
+
+        data = [self.observation_file, *(files("calibration") if chosen.fit else [])]
+        truth = files("simulation")[1:] if self.simulated else []
+        external = [band.map for band in chosen.external], keys("external"), truth
+        sky = keys("seed", "r", "pysm", "dust_index_scatter", "detector_scatter", "external")
+        hardware = self.simulated and load_hardware(self.settings).model_dump_json()
+        inputs = {
+            "simulation": [given | {"run": sky, "solver": None}, hardware],
+            "calibration": [self.observation_file, keys("fit")],
+            "maps": [data, self.solver.model_dump()],
+            "noise": [
+                data,
+                files("maps"),
+                keys("seed", "external", "instrument_skies", "pixel_window"),
+            ],
+            "training": [files("noise")[0], keys("seed", "training_skies", "epochs")],
+            "cleaning": [files("maps", "noise", "training"), external, keys("seed")],
+            "spectra": [
+                files("noise", "cleaning"),
+                external,
+                keys("seed", "error_skies", "ell_min", "bin_width"),
+            ],
+            "report": [data, files("maps", "noise", "training", "cleaning", "spectra"), given],
+        }
+        skipped = {"simulation": not self.simulated, "calibration": not chosen.fit}
+        outputs = {name: made for name, made in OUTPUTS.items() if not skipped.get(name)}
+        self.ledger.claim(outputs)
+        for name, made in outputs.items():
+            self.details[name] = self.ledger.stage(name, inputs[name], made, getattr(self, name))
+
+    @property
+    def solver(self) -> Any:
+        stated = "solver" in self.settings.model_fields_set
+        return (self.settings if stated else self.observed).solver
+
+    @property
+    def fit(self) -> Any:
+        return qubicml.read_fit(self.folder / "fit.json") if self.chosen.fit else None
+
+    @cached_property
+    def observation(self) -> qubicml.Observation:
+        """With the fitted instrument."""
+        observation, fit = qubicml.read_observation(self.observation_file), self.fit
+        return fit.apply(observation) if fit else observation
+
+    @cached_property
+    def source(self) -> cmbclean.FastSource:
+        patch = cmbclean.load_patch(self.folder / "patch.safetensors")
+        return cmbclean.FastSource(patch, seed=self.chosen.seed)
+
+    def tables(self, name: str, first: int, count: int) -> NDArray:
+        """Whole skies (table, IQU, pixel) from a file of the run."""
+        bands = range(first, first + count)
+        return np.array([qubicml.read_sky(self.folder / name, band=band) for band in bands])
+
+    @cached_property
+    def external(self) -> list[NDArray]:
+        bands, nside = self.chosen.external, self.observed.sky.nside
+        if self.simulated:
+            return list(self.tables("truth.fits", self.observed.instrument.maps + 1, len(bands)))
+        return [qubicml.read_sky(str(x.map), nside, x.unit, x.frequency_ghz) for x in bands]
+
+    @property
+    def halves(self) -> NDArray:
+        """(2, map, IQU, pixel of the patch)."""
+        count = self.observed.instrument.maps
+        skies = self.tables("halves.fits", 0, 2 * count)[..., self.source.patch.pixels]
+        return skies.reshape(2, count, 3, -1)
+
+    @property
+    def true_cmb(self) -> NDArray:
+        whole = self.tables("truth.fits", self.observed.instrument.maps, 1)[0]
+        return whole[:, self.source.patch.pixels]
+
+    def simulation(self, fingerprint: str) -> None:
+        simulate(self.settings, self.observation_file, self.folder / "truth.fits")
+
+    def calibration(self, fingerprint: str) -> None:
+        fit = qubicml.calibrate(qubicml.read_observation(self.observation_file), self.chosen.fit)
+        if not fit.converged:
+            raise qubicml.ConvergenceError("the fit did not converge: try `qubicml calibrate`")
+        qubicml.write_fit(self.folder / "fit.json", fit, overwrite=True)
+
+    def maps(self, fingerprint: str) -> dict[str, Any]:
+        network = qubicml.network_for(self.observation)
+        if not network.noise.sigma.any():
+            raise InputError("the noise is zero, so there is nothing to weigh the bands by")
+        network.solver = self.solver
+        maps = network.reconstruct(self.observation)
+        if maps.solution.failed:
+            raise qubicml.ConvergenceError(f"the solve {maps.solution}: raise solver.max_passes")
+        qubicml.write_maps(self.folder / "maps.fits", maps, overwrite=True)
+        qubicml.save_network(self.folder / "network.h5", network, overwrite=True)
+        return {"solution": str(maps.solution), "history": maps.history}
+
+    def noise(self, fingerprint: str) -> None:
+        chosen, observation = self.chosen, self.observation
+        network = qubicml.load_network(self.folder / "network.h5")
+        network.solver = self.solver
+        # A simulated sky is made of pixels already; a real one is averaged over them.
+        windowed = observation.seed is None and not self.simulated
+        patch = cmbclean.Patch.of(
+            network.acquisition,
+            qubicml.read_maps(self.folder / "maps.fits"),
+            chosen.external,
+            windowed if chosen.pixel_window is None else chosen.pixel_window,
+        )
+        source = cmbclean.InstrumentSource(network, patch, seed=chosen.seed)
+        halves = source.reconstruct_halves(observation.tod)
+        tables = {
+            f"HALF{half}_BAND{band}": halves[half, band]
+            for half, band in np.ndindex(halves.shape[:2])
+        }
+        write_skies(self.folder / "halves.fits", tables, patch.nside, patch.pixels, overwrite=True)
+        errors = self.fit and qubicml.MapErrors(self.fit, observation, network)
+        patch = source.measured_patch(chosen.instrument_skies, errors)
+        cmbclean.save_patch(self.folder / "patch.safetensors", patch, overwrite=True)
+
+    def training(self, fingerprint: str) -> None:
+        count = self.chosen.training_skies
+        schedule = dict(seed=self.chosen.seed, epochs=self.chosen.epochs, skies=count)
+        shares = dict(start_skies=2, validation_skies=12, calibration_skies=6)
+        schedule |= {name: max(count // share, 2) for name, share in shares.items()}
+        settings = cmbclean.PatchSettings(training=schedule)  # type: ignore[arg-type]
+        kept = self.folder / f".{fingerprint[:16]}.checkpoint"
+        cleaner = cmbclean.train_on_patch(
+            self.source, settings, checkpoint=kept, device=self.device
+        )
+        cmbclean.save(self.folder / "cleaner.safetensors", cleaner, overwrite=True)
+        for checkpoint in self.folder.glob(f".{'?' * 16}.checkpoint"):
+            checkpoint.unlink()
+
+    def cleaning(self, fingerprint: str) -> dict[str, Any]:
+        """Returns its doubts and, for a simulation, each method's RMS error in I and in Q and U."""
+        cleaner, patch = cmbclean.load(self.folder / "cleaner.safetensors"), self.source.patch
+        maps = patch.select(qubicml.read_maps(self.folder / "maps.fits"), self.external)
+        posterior = cleaner.to(self.device).clean(maps, DRAWS, self.chosen.seed)
+        cmbclean.write_posterior(self.folder / "cmb.fits", posterior, cleaner, overwrite=True)
+        if not self.simulated:
+            return {"doubts": posterior.doubts, "errors": {}}
+        means, true = {"cleaner": posterior.mean, "zero map": 0 * posterior.mean}, self.true_cmb
+        for method in BASELINES:
+            settings = cmbclean.PatchSettings(model={"method": method})  # type: ignore[arg-type]
+            means[method] = cmbclean.PatchCleaner(patch, settings).moments(maps[None])[0].mean
+        errors = {x: qubicml.rms_error(mean, true, patch.deep[None]) for x, mean in means.items()}
+        return {"doubts": posterior.doubts, "errors": {x: y[0].tolist() for x, y in errors.items()}}
+
+    def spectra(self, fingerprint: str) -> None:
+        chosen, patch = self.chosen, self.source.patch
+        analysis = cmbclean.Analysis(patch, chosen.ell_min, chosen.bin_width)
+        analysis.calibrate(self.source, chosen.error_skies)
+        powers = analysis.measure(np.array([patch.joined(x, self.external) for x in self.halves]))
+        ratio, (ell, *columns) = analysis.tensor_ratio(powers), analysis.spectra(powers)
+        rows = np.swapaxes(columns, 0, 1).tolist()
+        result = {
+            "r": ratio._asdict() | {"upper_limit_95": ratio.upper_limit()},
+            "doubts": self.details["cleaning"]["doubts"] + (self.fit.warnings if self.fit else []),
+            "r_baselines": {x: analysis.tensor_ratio(powers, x)._asdict() for x in BASELINES},
+            "spectra": {"ell": ell.tolist()}
+            | {
+                name: dict(zip(cmbclean.PatchSpectra._fields[1:], row, strict=True))
+                for name, row in zip(SPECTRA, rows, strict=True)
+            },
+        }
+        write_text(self.folder / "result.json", json.dumps(result, indent=1))
+
+    def report(self, fingerprint: str) -> None:
+        from qubicml.pipeline.report import report
+
+        write_text(self.folder / "report.html", report(self))

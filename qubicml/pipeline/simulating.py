@@ -1,0 +1,53 @@
+"""A run's simulated observation, with the truth that its results are compared with."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qubicml.acquisition import Acquisition
+from qubicml.files.healpix_fits import write_skies
+from qubicml.files.observation_file import write_observation
+from qubicml.prior import pixel_noise
+from qubicml.settings import Settings
+from qubicml.simulation import observe, smooth, sub_band_skies
+from qubicml.skies.simulation import simulate_sky
+
+SKY, DETECTORS, EXTERNAL = range(1, 4)  # streams of random numbers
+
+
+def _miscalibrated(acquisition: Acquisition, seed: list[int]) -> Acquisition:
+    generator, constants = np.random.default_rng(seed), acquisition.constants
+    values = {}
+    for name, scatter in acquisition.settings.run.detector_scatter.items():
+        bounds = constants.describe(name).bounds
+        values[name] = generator.normal(constants[name], scatter, constants.shape).clip(*bounds)
+    return acquisition.with_constants(**values)
+
+
+def simulate(settings: Settings, observation: Path, truth: Path) -> None:
+    """`truth` has a table for each map, for the CMB in the widest beam, and for each external band.
+
+    The external bands hold their noise, since they stand for another instrument's data.
+    """
+    run, nside, acquisition = settings.run, settings.sky.nside, Acquisition(settings)
+    own, seed = list(acquisition.instrument.frequencies), [run.seed, SKY]
+    frequencies = own + [band.frequency_ghz for band in run.external]
+    sky = simulate_sky(nside, frequencies, run.r, run.pysm or True, seed, run.dust_index_scatter)
+    seen = sub_band_skies(acquisition, sky[: len(own)])
+    observed = observe(_miscalibrated(acquisition, [run.seed, DETECTORS]), seen, presmoothed=True)
+    write_observation(observation, replace(observed, acquisition=acquisition), overwrite=True)
+
+    def under(fwhm_deg: float, stokes: NDArray) -> NDArray:
+        return smooth(stokes[None], nside, np.radians(fwhm_deg))[0]
+
+    maps = np.tensordot(acquisition.sub_band_shares, seen, 1)
+    tables = {f"BAND{number}": band for number, band in enumerate(maps)}
+    widest = max(band.fwhm_deg for band in acquisition.map_bands())
+    tables["CMB"] = under(widest, simulate_sky(nside, own[0], run.r, False, seed))
+    generator = np.random.default_rng([run.seed, EXTERNAL])
+    for number, (band, stokes) in enumerate(zip(run.external, sky[len(own) :], strict=True)):
+        sigma = pixel_noise(band.noise_uk_arcmin, nside)
+        tables[f"EXTERNAL{number}"] = generator.normal(under(band.fwhm_deg, stokes), sigma)
+    write_skies(truth, tables, nside, overwrite=True)
