@@ -14,7 +14,7 @@ from qubicml.errors import InputError, reading
 from qubicml.files.atomic import replacing
 from qubicml.fitting.null_space import covariance_root
 from qubicml.fitting.result import Degeneracy, Estimate, Fit, Standing
-from qubicml.instrument.constants import CONSTANTS
+from qubicml.instrument.constants import CONSTANTS, PEAK
 from qubicml.settings import Section
 
 VERSION = 1
@@ -123,7 +123,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _estimate(name: str, entry: _Entry) -> Estimate:
-    unit = CONSTANTS[name].unit if name in CONSTANTS else ""
+    unit = CONSTANTS.get(name, PEAK).unit
     if entry.unit not in (None, unit):
         raise InputError(f"{name} must be in {unit or 'no unit'}, not {entry.unit!r}")
     value = np.array(entry.value, dtype=float)

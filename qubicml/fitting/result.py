@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 from scipy.special import chdtrc
 
 from qubicml.acquisition import Acquisition
+from qubicml.instrument.constants import CONSTANTS, PEAK
 from qubicml.observation import Observation
 
 Target = TypeVar("Target", Acquisition, Observation)
 # A reduced χ² is bad if it exceeds one by this, and by five of its standard deviations.
 CHI_SQUARED_SLACK = 0.1
+# Errors are far from Gaussian above this share of a factor, or this many radians of the plate.
+ROUGH_FACTOR, ROUGH_ANGLE = 0.2, 0.08
 
 
 class Standing(StrEnum):
@@ -99,6 +102,7 @@ class Fit:
     def warnings(self) -> list[str]:
         """Reasons not to trust the numbers."""
         allowed = 1 + CHI_SQUARED_SLACK + 5 * (2 / max(self.degrees_of_freedom, 1)) ** 0.5
+        rough = [name for name, estimate in self.estimates.items() if _is_rough(name, estimate)]
         checks = {
             "the fit did not converge": not self.converged,
             f"the reduced χ² is {self.reduced_chi_squared:.3g}: the sky, the noise or a constant "
@@ -106,6 +110,8 @@ class Fit:
             > allowed,
             "the scan leaves too many weak directions to measure them all, so the errors may be "
             "too small": not self.covariance_complete,
+            f"the errors of {', '.join(rough)} are too large to be Gaussian, so they and their "
+            "share in the maps' errors are only a guide": rough,
         }
         return [warning for warning, applies in checks.items() if applies]
 
@@ -136,6 +142,13 @@ class Fit:
                 f"p = {self.p_value:.2g}"
             )
         return "\n".join(lines + self.caveats)
+
+
+def _is_rough(name: str, estimate: Estimate) -> bool:
+    constant = CONSTANTS.get(name, PEAK)
+    if constant.kind == "plate":
+        return bool((estimate.sigma > ROUGH_ANGLE).any())
+    return constant.neutral == 1 and bool((estimate.sigma > ROUGH_FACTOR * estimate.value).any())
 
 
 def with_bilinear(acquisition: Acquisition) -> Acquisition:

@@ -135,7 +135,9 @@ class Verdict:
         for group in range(count):
             places = null[:, group_of == group].any(1)
             kinds = set(layout.kinds[places])
-            if through_sky[group_of == group].any():
+            # Without a free sky, nothing joins two detectors' values of one constant.
+            across_detectors = places.sum() > len(self._names(places)) == 1
+            if across_detectors or through_sky[group_of == group].any():
                 spots = {BLIND_SPOTS.get(kind, "hold on this") for kind in kinds}
                 cause = (
                     f"a blind fit has no {' or '.join(sorted(spots))}: the sky can make up for {{}}"

@@ -31,6 +31,7 @@ class Constant:
 
 
 ANY = -np.inf, np.inf
+PEAK = Constant("peak")
 CONSTANTS = {
     "tau": Constant("lag", "s", (0, np.inf)),
     "gain": Constant("scale"),
@@ -60,7 +61,7 @@ class Constants:
         self.shape = settings.instrument.planes, len(instrument)
         self.sub_bands = len(instrument.sub_bands)
         self.peak_names = [f"peak_{number}" for number in range(instrument.peak_count)]
-        self.known = CONSTANTS | dict.fromkeys(self.peak_names, Constant("peak"))
+        self.known = CONSTANTS | dict.fromkeys(self.peak_names, PEAK)
         self.nominal = {name: c.neutral for name, c in self.known.items()} | {
             "tau": instrument.for_each_detector(settings.instrument.tau_s, "tau"),
             "atmosphere_transmission": settings.sky.atmosphere_transmission,
