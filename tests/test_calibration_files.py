@@ -17,6 +17,7 @@ from qubicml import cli
 from qubicml.instrument.constants import CONSTANTS
 
 MANUAL = ROOT / "docs" / "calibration.md"
+STORED = ROOT / "tests" / "stored" / "fit_v1.json"
 KNOWN_SKY = "calibrate obs.h5 --sky sky.fits --presmoothed -o fit.json"
 
 
@@ -112,12 +113,18 @@ def test_a_fit_survives_its_file(observed):
 
 
 def test_version_1_still_opens(observed):
-    fit = qubicml.read_fit(ROOT / "tests" / "stored" / "fit_v1.json")
+    fit = qubicml.read_fit(STORED)
     assert fit.blind and fit["tau"].value == pytest.approx(0.013, rel=0.02)
     assert (fit["gain"].standing == qubicml.Standing.RELATIVE).all()
     assert np.isnan(fit["plate_angle"].value) and len(fit.degeneracies) == 2
     assert fit.covariance.shape == (18, 18)
     assert fit.apply(observed).acquisition.constants["gain"].shape == (1, 16)
+
+
+def test_sorted_keys_keep_the_covariance(tmp_path):
+    (tmp_path / "fit.json").write_text(json.dumps(json.loads(STORED.read_text()), sort_keys=True))
+    ours, stored = qubicml.read_fit("fit.json"), qubicml.read_fit(STORED)
+    assert str(ours) == str(stored) and np.array_equal(ours.covariance, stored.covariance)
 
 
 def test_a_fit_written_by_hand(observed, tmp_path):
@@ -141,6 +148,7 @@ def test_a_fit_written_by_hand(observed, tmp_path):
         ('{"tau": {"value": [1, 2], "sigma": [1]}}', "differ in length"),
         ('{"tau": {"value": 1}, "tau": {"value": 2}}', "given twice"),
         ('{"tau": {"value": 1}, "fit": {"covariance": [[1], [0, 1]]}}', "lower triangle"),
+        ('{"tau": {"value": 1}, "fit": {"order": ["gain"], "covariance": [[1]]}}', "is for gain"),
         ('{"tau": {"value": 1}, "fit": {"format_version": 2}}', "newer qubicml"),
     ],
 )

@@ -18,6 +18,7 @@ from qubicml.instrument.constants import CONSTANTS, PEAK
 from qubicml.settings import Section
 
 VERSION = 1
+DROP_COVARIANCE = "remove it to take the errors as independent"
 Number = Annotated[float, Field(strict=True)]
 Numbers = Number | list[Number | None] | None
 
@@ -43,6 +44,7 @@ class _About(Section):
     degrees_of_freedom: int = 0
     degeneracies: tuple[Degeneracy, ...] = ()
     detector_chi_squared: tuple[Number, ...] = ()
+    order: tuple[str, ...] = ()  # of the parameters in the covariance, since tools re-sort keys
     covariance: list[list[Number]] | None = None  # the rows of its lower triangle
 
 
@@ -74,6 +76,7 @@ def write_fit(path: str | PathLike, fit: Fit, overwrite: bool = False) -> None:
     }
     del about["covariance"]
     about["detector_chi_squared"] = fit.detector_chi_squared.tolist()
+    about["order"] = list(fit.estimates)
     about["covariance"] = [row[: place + 1].tolist() for place, row in enumerate(fit.covariance)]
 
     def lines(members: dict[str, Any], indent: str) -> str:
@@ -95,7 +98,8 @@ def read_fit(path: str | PathLike) -> Fit:
         given = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
         if not isinstance(given, dict) or not set(given) - {"fit"}:
             raise InputError('holds no parameter, such as {"tau": {"value": 0.01, "sigma": 0}}')
-        if (found := dict(given.get("fit", {})).get("format_version", VERSION)) > VERSION:
+        found = dict(given.get("fit", {})).get("format_version")
+        if isinstance(found, int) and found > VERSION:
             raise InputError(
                 f"format version {found} needs a newer qubicml; this one reads {VERSION}"
             )
@@ -104,11 +108,14 @@ def read_fit(path: str | PathLike) -> Fit:
         except ValidationError as failure:
             error = failure.errors()[0]
             raise InputError(f"{'.'.join(map(str, error['loc'][:2]))}: {error['msg']}") from None
-        about = document.fit
-        estimates = {
-            name: _estimate(name, entry) for name, entry in document.__pydantic_extra__.items()
-        }
-        fields = {name: x for name, x in about if not name.startswith("format")} | {
+        about, entries = document.fit, document.__pydantic_extra__
+        order = about.order if about.covariance and about.order else list(entries)
+        if sorted(order) != sorted(entries):
+            raise InputError(f"fit.covariance is for {', '.join(order)}: {DROP_COVARIANCE}")
+        estimates = {name: _estimate(name, entries[name]) for name in order}
+        fields = about.model_dump(exclude={"format", "format_version", "order"})
+        fields |= {
+            "degeneracies": about.degeneracies,
             "detector_chi_squared": np.array(about.detector_chi_squared),
             "covariance": _covariance(about.covariance, estimates),
         }
@@ -127,9 +134,8 @@ def _estimate(name: str, entry: _Entry) -> Estimate:
     if entry.unit not in (None, unit):
         raise InputError(f"{name} must be in {unit or 'no unit'}, not {entry.unit!r}")
     value = np.array(entry.value, dtype=float)
-    if any(
-        np.shape(x) not in ((), value.shape) for x in (entry.sigma, entry.applied, entry.standing)
-    ):
+    beside = entry.sigma, entry.applied, entry.standing
+    if any(np.array(x).shape not in ((), value.shape) for x in beside):
         raise InputError(f"the lists of {name} differ in length")
     sigma, applied = (
         np.array(x, dtype=float) + np.zeros(value.shape) for x in (entry.sigma, entry.applied)
@@ -153,8 +159,7 @@ def _covariance(triangle: list[list[float]] | None, estimates: dict[str, Estimat
         return np.diag(np.nan_to_num(sigmas) ** 2)
     if [len(row) for row in triangle] != list(range(1, len(sigmas) + 1)):
         raise InputError(
-            f"fit.covariance is not the lower triangle for {len(sigmas)} values: "
-            "remove it to take their errors as independent"
+            f"fit.covariance is not the lower triangle for {len(sigmas)} values: {DROP_COVARIANCE}"
         )
     matrix = np.zeros((len(sigmas),) * 2)
     matrix[np.tril_indices(len(sigmas))] = np.concatenate(triangle)
