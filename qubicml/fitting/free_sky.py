@@ -12,6 +12,7 @@ from torch import Tensor
 from inverses.conjugate import ErrorEstimate, conjugate_gradients
 from inverses.projection import ProjectionInverse
 from operators.base import Operator
+from operators.sequential import Sequential
 from qubicml.acquisition import Acquisition
 from qubicml.fitting.model import Model, inner
 
@@ -32,9 +33,8 @@ class FreeSky:
         self, acquisition: Acquisition, weights: Operator, power: float, margin: bool
     ) -> None:
         self.weights = weights
-        self._inverse = cast(
-            ProjectionInverse, acquisition.operator().inverse(weights=weights)["P"]
-        )
+        inverse = cast(Sequential, acquisition.operator().inverse(weights=weights))
+        self._inverse = cast(ProjectionInverse, inverse["P"])
         graph = self._inverse.graph
         depths = graph.data_blocks.diagonal(dim1=-2, dim2=-1)
         self._damping = min(

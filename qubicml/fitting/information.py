@@ -177,7 +177,7 @@ class _Prober:
         for remaining in reversed(range(REFINEMENTS + 1)):
             gram = _gram(stack, stack)
             kept, turn = linalg.eigh((gram + gram.T) / 2)
-            stack = _Probe(*(turn.T @ part for part in stack[:-1]), turn.T**2 @ stack.error)
+            stack = _Probe._make([*(turn.T @ part for part in stack[:-1]), turn.T**2 @ stack.error])
             poor = np.flatnonzero((stack.error > 2 * self.accuracy * kept) & (kept > NULL / 10))
             if not remaining or not poor.size:
                 break

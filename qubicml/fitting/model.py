@@ -36,7 +36,8 @@ class Model:
             sweep = chain["U":"B"]
         else:
             sweep = chain[:"B"] @ Embedding(acquisition.sky_space, pixels)
-        self.sweep, self.lag = cast(FusedProjection, *sweep.plan()), cast(Bolometer, chain["B"])
+        (fused,) = sweep.plan()
+        self.sweep, self.lag = cast(FusedProjection, fused), cast(Bolometer, chain["B"])
         self.space, self.lags = cast(SkySpace, sweep.input_space), bool(self.lag.stages())
 
     def _lagged(self, timelines: Tensor) -> Tensor:

@@ -133,7 +133,7 @@ class Verdict:
         through_sky = (null * (gram @ null)).sum(0) > 100 * NULL * (sensitivity**2 @ null**2)
         causes: dict[str, NDArray] = {}
         for group in range(count):
-            places = null[:, group_of == group].any(1)
+            places = np.asarray(null[:, group_of == group].any(1))
             kinds = set(layout.kinds[places])
             # Without a free sky, nothing joins two detectors' values of one constant.
             across_detectors = places.sum() > len(self._names(places)) == 1
