@@ -100,7 +100,7 @@ def other_templates(data):
 
 def simulated(model, data, count, folder):
     cleaner = cmbclean.load(model)
-    settings = cleaner.settings.replace(skies=PER_PIXEL)
+    settings = cleaner.settings.replace(skies=PER_PIXEL, training={"seed": 1})
     source = cmbclean.Simulator(settings)
     skies = source.draw(count)
     print("d1 s1 f1 a2 with 10% scatter by pixel")

@@ -114,5 +114,8 @@ def summarise(
 
 
 def coverage_scale(pulls: NDArray) -> float:
-    """The factor on σ that makes the 68% interval hold 68% of the errors."""
-    return float(np.quantile(np.abs(pulls), 0.6827))
+    """The factor on σ that makes the 68% interval hold 68% of the errors of the median sky.
+
+    A few skies are far harder than the rest, and must not widen the intervals of all.
+    """
+    return float(np.median(np.quantile(np.abs(pulls).reshape(len(pulls), -1), 0.6827, axis=1)))
