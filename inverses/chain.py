@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from inverses.base import inverts
-from inverses.graph import CoObservationGraph, Prior, is_structural
+from inverses.graph import CoObservationGraph, is_structural
+from inverses.normal import Prior
 from operators.base import Operator
 from operators.projection import Projection
 from operators.regrouping import SubBands

@@ -23,6 +23,8 @@ from inverses.conjugate import (
 )
 from inverses.graph import CoObservationGraph
 from inverses.projection import ProjectionInverse
+from operators.kernels.simd import BATCH_LANES
+from operators.passes import LEAST_BATCH
 from operators.projection import Projection
 
 MAX_TERMS = 18
@@ -82,30 +84,53 @@ class ChebyshevInverse(ProjectionInverse):
         if torch.is_grad_enabled() and self.coefficients.requires_grad and len(self.coefficients):
             # While the c_m are trained, the output must be theirs alone.
             return Solution(self.filter(projected), Status.UNCHECKED, len(self.coefficients) - 1)
-        solution = self._solve(projected.detach(), power, callback)
+        solution = self.solve_projected(projected.detach(), power, callback)
         if projected.requires_grad or self.graph.normal.trainable:
             residual = projected - self.graph(solution.sky)
             solution.sky = with_gradient(solution.sky, residual, self._solve_for_gradient)
         return solution
 
+    def solve_batch(self, timelines: Tensor) -> list[Solution]:
+        """The members share the filter's passes. Each is then checked, and finished, by itself."""
+        tracked = torch.is_grad_enabled() and (timelines.requires_grad or self.trainable)
+        if tracked or len(timelines) < LEAST_BATCH or len(self.coefficients) > self.max_passes:
+            return super().solve_batch(timelines)
+        if not len(self.coefficients):
+            first = self.solve(timelines[0])
+            return [first, *self.solve_batch(timelines[1:])]
+        solutions = []
+        with torch.no_grad():
+            for group in timelines.split(BATCH_LANES):
+                projected, powers = self.graph.back_project(group)
+                pairs = list(self._terms(projected, with_last_image=True))
+                for member, power in enumerate(powers):
+                    own = ((term[member], cast(Tensor, image)[member]) for term, image in pairs)
+                    solutions.append(
+                        self.solve_projected(projected[member], power, None, terms=own)
+                    )
+        return solutions
+
     def _solve_for_gradient(self, gradient: Tensor) -> Tensor:
-        solution = self._solve(gradient, None, None, may_fit=False)
+        solution = self.solve_projected(gradient, None, None, may_fit=False)
         if solution.failed:
             raise ConvergenceError(f"the gradient through P⁻¹ {solution}")
         return solution.sky
 
     @torch.no_grad()
-    def _solve(
+    def solve_projected(
         self,
         projected: Tensor,
         power: float | None,
         callback: Callback | None,
         may_fit: bool = True,
+        terms: Iterator[tuple[Tensor, Any]] | None = None,
     ) -> Solution:
+        """From what `graph.back_project` gives, and the filter's `terms` if they are at hand."""
         monitor = _Monitor(self, projected, power, callback)
         sky, residual = torch.zeros_like(projected), projected
         if 0 < len(self.coefficients) <= self.max_passes:
-            sky, residual = self._filter_and_check(projected, monitor)
+            terms = terms or self._terms(projected, with_last_image=True)
+            sky, residual = self._filter_and_check(projected, terms, monitor)
         elif may_fit and not len(self.coefficients):
             steps = monitor.follow(sky, residual, min(MAX_TERMS, self.max_passes))
             sky, residual = monitor.last.solution, monitor.last.residual
@@ -119,7 +144,9 @@ class ChebyshevInverse(ProjectionInverse):
             monitor.solution.sky = monitor.last_sound_sky
         return monitor.solution
 
-    def _filter_and_check(self, projected: Tensor, monitor: "_Monitor") -> tuple[Tensor, Tensor]:
+    def _filter_and_check(
+        self, projected: Tensor, pairs: Iterator[tuple[Tensor, Any]], monitor: "_Monitor"
+    ) -> tuple[Tensor, Tensor]:
         """The filter's sky and residual or, if those will not do, the best its terms allow."""
         terms, images = (
             projected.new_empty(len(self.coefficients), projected.numel()) for _ in "ti"
@@ -132,8 +159,8 @@ class ChebyshevInverse(ProjectionInverse):
             return sky, projected - image
 
         sky = torch.zeros_like(projected)
-        for order, (term, image) in enumerate(self._terms(projected, with_last_image=True)):
-            terms[order], images[order] = term.flatten(), cast(Tensor, image).flatten()
+        for order, (term, image) in enumerate(pairs):
+            terms[order], images[order] = term.flatten(), image.flatten()
             sky = sky + self.coefficients[order] * term
             monitor.count_pass(sky)
         sky, residual = combine(self.coefficients.double())
@@ -182,12 +209,8 @@ class _Monitor:
         power: float | None,
         callback: Callback | None,
     ) -> None:
-        self.inverse, self.projected, self.power, self.callback = (
-            inverse,
-            projected,
-            power,
-            callback,
-        )
+        self.inverse, self.projected, self.callback = inverse, projected, callback
+        self.power = None if power is None else float(power)
         graph = inverse.graph
         self.initial = dot(projected, inverse.precondition(projected))
         self.allowed = inverse.noise_share * int(graph.patch.sum())

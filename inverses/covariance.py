@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inverses.blocks import times
 from inverses.conjugate import ErrorEstimate, LinearMap, conjugate_gradients
-from inverses.graph import CoObservationGraph
+from inverses.normal import NormalMatrix
 
 # Pixels are pooled around these depths. Those below the last take its correction.
 DEPTHS = (0.005, 0.02, 0.06, 0.15, 0.35, 0.6, 1.0)
@@ -30,7 +30,7 @@ class PixelCovariance:
 
 
 @torch.no_grad()
-def estimate_covariance(graph: CoObservationGraph, precondition: LinearMap) -> PixelCovariance:
+def estimate_covariance(graph: NormalMatrix, precondition: LinearMap) -> PixelCovariance:
     """R K Rᵀ, where D⁻¹ = R Rᵀ is the covariance if all other pixels were known.
 
     K is the block of (RᵀAR)⁻¹, which varies slowly with depth. For random signs z, the mean of
@@ -84,7 +84,7 @@ def _pools(depth: Tensor) -> Tensor:
 
 
 def solve_to_share(
-    graph: CoObservationGraph, precondition: LinearMap, probe: Tensor, share: float
+    graph: NormalMatrix, precondition: LinearMap, probe: Tensor, share: float
 ) -> tuple[Tensor, int]:
     """x = A⁻¹ probe, up to an error eᵀAe of this share of xᵀAx, and the passes that it took."""
     steps = conjugate_gradients(graph, precondition, torch.zeros_like(probe), probe)

@@ -43,7 +43,7 @@ def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
     values = (values * (position[pixels] >= 0)).ravel()
     pointing = sparse.csr_array((values, places), shape=(rows, bands * stokes * count))
     pointing = pointing @ sparse.kron(readout.mixing, sparse.eye_array(stokes * count), "csr")
-    mask = np.ones(rows) if graph.white.mask is None else graph.white.mask.numpy().ravel()
+    mask = graph.white.whole_mask().numpy().ravel()
     return (pointing.T @ sparse.diags_array(mask.astype(float)) @ pointing).tocsr()
 
 

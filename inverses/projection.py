@@ -41,6 +41,10 @@ class ProjectionInverse(Inverse):
         """The sky on the graph's pixels, from one set of timelines in the output space of H."""
         raise NotImplementedError
 
+    def solve_batch(self, timelines: Tensor) -> list[Solution]:
+        """`solve` for each set along the first axis."""
+        return [self.solve(member) for member in timelines]
+
     def filter(self, projected: Tensor) -> Tensor:
         """The fixed linear map from HᵀW d to the sky, with no check."""
         raise NotImplementedError
@@ -50,7 +54,7 @@ class ProjectionInverse(Inverse):
         return TwoLevel.build(self.graph)
 
     def precondition(self, residual: Tensor) -> Tensor:
-        """M r."""
+        """M r, for one r or a batch."""
         graph = self.graph
         return graph.from_pixels(self.two_level(graph.by_pixel(residual))) / graph.gain**2
 
@@ -79,8 +83,7 @@ class Solve(Operator):
 
     def forward(self, values: Tensor) -> Tensor:
         skies = []
-        for timelines in values.reshape(-1, *self.input_space.shape):
-            solution = self.source.solve(timelines)
+        for solution in self.source.solve_batch(values.reshape(-1, *self.input_space.shape)):
             if solution.failed:
                 raise ConvergenceError(f"P⁻¹ {solution}")
             skies.append(self.source.graph.embedding(solution.sky.to(values.dtype)))

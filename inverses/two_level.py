@@ -1,14 +1,17 @@
 """M ≈ A⁻¹: each pixel's own block, and a dense solve for the smooth modes that it leaves slow."""
 
 import math
+from functools import cached_property, partial
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor, nn
 
-from inverses.blocks import damped, inverse_root, times
-from inverses.graph import CoObservationGraph
+from inverses.blocks import damped, inverse_root
 from inverses.lattice import lattice
+from inverses.normal import NormalMatrix
+from operators.base import LinearKernel
 
 # The coarse level: nodes well within the 8° between peaks, and closer where the 1° between one
 # peak's places in two maps must be resolved, in a matrix that factorises in a moment.
@@ -44,7 +47,7 @@ class TwoLevel(nn.Module):
             self.register_buffer(name, buffers[name])
 
     @classmethod
-    def build(cls, graph: CoObservationGraph) -> "TwoLevel":
+    def build(cls, graph: NormalMatrix) -> "TwoLevel":
         blocks = graph.blocks / graph.gain**2
         size, stokes = blocks.shape[-1], len(graph.space.stokes)
         pixel_size = math.sqrt(math.pi / 3) / graph.space.nside
@@ -64,7 +67,7 @@ class TwoLevel(nn.Module):
 
         taps = torch.from_numpy(nodes), torch.from_numpy(shares)
         node_blocks = _restrict(blocks, *taps, count)
-        skipped = max(math.prod(graph.readouts[0].timeline_shape[1:]) / rows - 1, 0)
+        skipped = max(math.prod(graph.timeline_shape[1:]) / rows - 1, 0)
         extra = COARSE_DAMPING * damped(
             node_blocks, stokes
         ) + COARSE_PSEUDO_HITS * skipped * torch.eye(size)
@@ -82,20 +85,36 @@ class TwoLevel(nn.Module):
             coarse_factor=_factorise(matrices),
         )
 
+    @cached_property
+    def _interpolation(self) -> tuple[sparse.csr_array, sparse.csr_array]:
+        """Z and Zᵀ as sparse matrices, between the pixels and the nodes of all groups."""
+        (groups, pixels, _), count = self.nodes.shape, self.node_inverses.shape[1]
+        columns = (self.nodes + count * torch.arange(groups)[:, None, None]).flatten().numpy()
+        entries = self.shares.double().flatten().numpy(), columns, np.arange(0, len(columns) + 1, 3)
+        matrix = sparse.csr_array(entries, shape=(groups * pixels, groups * count))
+        return matrix, matrix.T.tocsr()
+
     def forward(self, residual: Tensor) -> Tensor:
-        """M r, for one r given as (group, pixel, m)."""
-        coarse = _restrict(residual, self.nodes, self.shares.double(), self.node_inverses.shape[1])
-        size = coarse.abs().max().clamp(min=np.finfo(float).tiny)
-        column = (coarse / size).flatten(1)[..., None].float()
-        factor = self.coarse_factor.float()
-        halfway = torch.linalg.solve_triangular(factor, column, upper=False)
+        """M r, for r given as (..., group, pixel, m)."""
+        groups, pixels, size = residual.shape[-3:]
+        columns = residual.reshape(-1, groups, pixels, size).permute(1, 2, 3, 0).contiguous()
+        spread, gather = (partial(_sparse_product, matrix) for matrix in self._interpolation)
+        coarse = LinearKernel.apply(columns, gather, spread)
+        scale = coarse.detach().abs().amax((0, 1, 2)).clamp(min=np.finfo(float).tiny)
+        factor, right = self.coarse_factor.float(), (coarse / scale).flatten(1, 2).float()
+        halfway = torch.linalg.solve_triangular(factor, right, upper=False)
         solved = torch.linalg.solve_triangular(factor.mT, halfway, upper=True).reshape(coarse.shape)
-        correction = solved * size.expand(coarse.shape) - times(self.node_inverses.double(), coarse)
-        around = torch.stack(
-            [values[nodes] for values, nodes in zip(correction, self.nodes, strict=True)]
+        correction = solved * scale - self.node_inverses.double() @ coarse
+        result = self.block_inverses.double() @ columns + LinearKernel.apply(
+            correction, spread, gather
         )
-        spread = torch.einsum("gpkm,gpk->gpm", around, self.shares.double())
-        return times(self.block_inverses.double(), residual) + spread
+        return result.permute(3, 0, 1, 2).reshape(residual.shape)
+
+
+def _sparse_product(matrix: sparse.csr_array, values: Tensor) -> Tensor:
+    """The matrix times values (group, pixel or node, ...)."""
+    product = matrix @ values.reshape(matrix.shape[1], -1).numpy()
+    return torch.from_numpy(product).reshape(len(values), -1, *values.shape[2:])
 
 
 def _restrict(values: Tensor, nodes: Tensor, shares: Tensor, count: int) -> Tensor:

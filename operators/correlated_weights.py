@@ -56,7 +56,7 @@ class CorrelatedWeights(WhiteWeights):
         sigma = self.sigma.expand(*space.shape[:-1], 1).reshape(shape)
         knee, slope, coupling = (constant(x).expand(shape) for x in (knee, slope, coupling))
         common = torch.stack([constant(x).expand(shape[0]) for x in (common_knee, common_slope)], 1)
-        masks = None if self.mask is None else self.mask.reshape(*shape, -1)
+        masks = None if self.mask is None else self.whole_mask().reshape(*shape, -1)
         self._pieces = [
             (
                 (plane, slice(None), slice(start, stop)),

@@ -10,6 +10,7 @@ from inspect import signature
 from typing import TypeGuard, TypeVar
 
 from numpy.typing import NDArray
+from torch import Tensor
 
 from operators.base import Adjoint, Operator
 from operators.polarisation import HalfWavePlate, Polariser
@@ -86,7 +87,7 @@ def absorb_next(fused: Operator, following: Operator) -> Replacement:
     return [FusedProjection(readout, following.output_space)]
 
 
-def there_and_back(forth: Operator, back: Operator, mask: NDArray | None = None) -> Replacement:
+def there_and_back(forth: Operator, back: Operator, mask: Tensor | None = None) -> Replacement:
     """Hᵀ W H needs no timelines."""
     if (
         isinstance(forth, FusedProjection)
@@ -100,8 +101,9 @@ def there_and_back(forth: Operator, back: Operator, mask: NDArray | None = None)
 def there_masked_and_back(forth: Operator, mask: Operator, back: Operator) -> Replacement:
     """Nor does it with a weight for each sample."""
     if isinstance(forth, FusedProjection) and _foldable(mask, Scaling):
-        factor = mask.factor.detach().expand(forth.readout.timeline_shape)
-        return there_and_back(forth, back, factor.numpy())
+        planes, detectors, samples = forth.readout.timeline_shape
+        shape = planes, detectors if "detector" in mask.varies_with else 1, samples
+        return there_and_back(forth, back, mask.factor.detach().expand(shape))
     return None
 
 

@@ -12,13 +12,14 @@ from operators.kernels.normal_blocks import Terms, add_coarse_matrix, add_pixel_
 from operators.kernels.simd import LANES
 from operators.kernels.sweep import Rows
 from operators.kernels.threads import in_threads
-from operators.readout import Readout, between_flushes, tile_scratch
+from operators.passes import between_flushes, tile_scratch
+from operators.readout import Readout
 
 PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.float32)], align=True)
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
-def pixel_blocks(readout: Readout, plane: int, mask: NDArray | None) -> Tensor:
+def pixel_blocks(readout: Readout, plane: int, mask: Tensor | None) -> Tensor:
     """Σ mask · h hᵀ within each of the sky's pixels, as (pixel, m, m) in float64."""
     rows, weights = _rows(readout, plane, mask)
     table, maps, stokes = readout.table, rows.mixing.shape[1], len(readout.sky.stokes)
@@ -43,15 +44,17 @@ def pixel_blocks(readout: Readout, plane: int, mask: NDArray | None) -> Tensor:
 def coarse_matrix(
     readout: Readout,
     plane: int,
-    mask: NDArray | None,
+    mask: Tensor | None,
     nodes: NDArray,
     shares: NDArray,
     count: int,
     most: int,
+    within: tuple[int, int],
 ) -> Tensor:
     """ZᵀHᵀ mask H Z as (node × m, node × m) in float32, estimated from at `most` rows.
 
-    Z gives pixel p the value Σ_k shares[p, k] · x[nodes[p, k]], from `count` nodes.
+    Z gives pixel p the value Σ_k shares[p, k] · x[nodes[p, k]], from `count` nodes. These
+    samples start at `within[0]` of a scan of `within[1]`, over all of which the rows are spread.
     """
     rows, weights = _rows(readout, plane, mask)
     table, stokes, taps = readout.table, len(readout.sky.stokes), nodes.shape[1]
@@ -69,7 +72,7 @@ def coarse_matrix(
         add_coarse_matrix(picks, rows, *spread, out, *scratch)
         return torch.from_numpy(out)
 
-    picks = _pick_rows(rows, weights, most)
+    picks = _pick_rows(rows, weights, most, *within)
     # Rows whose two brightest peaks fall on the same nodes add to the same blocks: group them.
     entries = picks["detector"] * len(rows.peaks)
     first, second = (
@@ -81,24 +84,26 @@ def coarse_matrix(
     return half + half.T
 
 
-def _pick_rows(rows: Rows, mask: NDArray, most: int) -> NDArray:
+def _pick_rows(rows: Rows, mask: NDArray, most: int, first: int, samples: int) -> NDArray:
     """Evenly spread rows, with weights that make up for the rest."""
-    samples, detectors = len(rows.pole), rows.pixels.shape[2] // len(rows.peaks)
+    detectors = rows.pixels.shape[2] // len(rows.peaks)
     count = min(most, samples * detectors)
     picks, number = np.empty(count, PICK), np.arange(count)
     picks["sample"], picks["weight"] = number * samples // count, samples * detectors / count
     picks["detector"] = (
         number % detectors if count < most else number * GOLDEN_RATIO % 1 * detectors
     )
+    picks["sample"] -= first
+    picks = picks[(picks["sample"] >= 0) & (picks["sample"] < len(rows.pole))]
     if mask.size:
         picks["weight"] *= mask[picks["detector"], picks["sample"]]
     return picks
 
 
-def _rows(readout: Readout, plane: int, mask: NDArray | None) -> tuple[Rows, NDArray]:
+def _rows(readout: Readout, plane: int, mask: Tensor | None) -> tuple[Rows, NDArray]:
     weighted = readout.replace(peak_weights=readout.peak_weights * readout.gains[..., None])
     _, _, rows = list(weighted.by_plane(np.float32))[plane]
-    return rows, np.empty((0, 0), np.float32) if mask is None else mask[plane]
+    return rows, np.empty((0, 0), np.float32) if mask is None else mask[plane].contiguous().numpy()
 
 
 def _terms(rows: Rows, slots: int, taps: int) -> Terms:

@@ -10,6 +10,10 @@ from operators.kernels.bilinear import Rings, find_corners
 from operators.kernels.pixels import find_pixels, renumber
 from operators.kernels.threads import in_threads
 
+# A batch takes so many detectors of a sample together, and groups those by runs of so many pixels.
+VISIT_DETECTORS = 14
+VISIT_PIXELS = 256
+
 
 class PeakTable:
     """The pixels under the peaks, at four bytes a peak (32 with bilinear weights).
@@ -44,6 +48,7 @@ class PeakTable:
         self.axes = np.array(axes, dtype=float)
         self.taps = 4 if bilinear else 1
         self._check_geometry()
+        self._visits: dict[int, NDArray] = {}
 
         bands, detectors, peaks, _ = self.directions.shape
         self.samples = np.arange(len(self.rotations))
@@ -97,6 +102,26 @@ class PeakTable:
         """The samples in an order that keeps the pixels in use in the processor's cache."""
         boresight = np.ascontiguousarray(self.rotations[:, 2])
         return np.argsort(Healpix_Base(64, "NEST").vec2pix(boresight), kind="stable")
+
+    def visits_by_place(self, band: int) -> NDArray:
+        """Each (sample, first detector of a tile), in an order in which neighbours share pixels.
+
+        Tiles are grouped by where their middle peak looks. Within a group they follow the angle of
+        the square grid of peaks on the sky, so the other peaks move slowly too.
+        """
+        if band not in self._visits:
+            directions = self.directions[band]
+            firsts = np.arange(0, len(directions), VISIT_DETECTORS)
+            middles = np.minimum(firsts + VISIT_DETECTORS // 2, len(directions) - 1)
+            central = np.einsum("dki,di->dk", directions[middles], directions[middles].mean(1))
+            entries = (middles * directions.shape[1] + central.argmax(1)) * self.taps
+            x, y = self.rotations[:, :2, 2].T
+            samples = np.argsort(np.arctan2(y, x) % (np.pi / 2))
+            # Short keys are sorted in linear time; two groups that share one are merely mixed.
+            groups = (self.index[band][:, entries][samples] // VISIT_PIXELS).astype(np.uint16)
+            places, tiles = np.divmod(np.argsort(groups, None, kind="stable"), len(firsts))
+            self._visits[band] = np.c_[samples[places], firsts[tiles]].astype(np.int32)
+        return self._visits[band]
 
     @cached_property
     def basis(self) -> NDArray:

@@ -11,16 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from operators.base import LinearKernel, Operator
-from operators.kernels.simd import LANES
-from operators.kernels.sweep import Rows, sweep
-from operators.kernels.threads import in_threads
+from operators.kernels.sweep import Rows
+from operators.passes import Pass, aligned_zeros
 from operators.peak_table import PeakTable
+from operators.regrouping import mix_bands
 from operators.spaces import SkySpace, Space
-
-# Entries handled together: few enough that their pixels stay in the first-level cache.
-TILE_ENTRIES = 288
-# Sums move to float64 after this many hits on the average pixel, so long scans lose no precision.
-HITS_BETWEEN_FLUSHES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,49 +99,61 @@ class Readout:
         in_table = self.table.position[self.sky.pixels]
         return np.flatnonzero(in_table >= 0), in_table[in_table >= 0]
 
-    def run(
-        self,
-        sky: NDArray | None,
-        timelines: NDArray | None,
-        back: Self | None,
-    ) -> NDArray:
-        """One pass, for one sky (map, stokes, pixel) or set of timelines (plane, detector, sample).
+    def run(self, skies: Tensor | None, timelines: Tensor | None, back: Self | None) -> Tensor:
+        """One pass, for skies (member, map, stokes, pixel) or timelines (member, plane, …).
 
-        Reads `sky` if given, multiplies by `timelines` if given, and applies the transpose of
-        `back` if given.
+        Reads `skies` if given, and applies the transpose of `back` if given. With both, `timelines`
+        may be one mask for all members, with an axis of one in place of the detectors if it can.
         """
-        dtype = next(array.dtype for array in (sky, timelines) if array is not None)
-        table, stokes = self.table, len(self.sky.stokes)
+        given = next(values for values in (skies, timelines) if values is not None)
+        members, dtype, stokes = len(given), given.numpy().dtype, len(self.sky.stokes)
         in_sky, in_table = self.pixel_pairs()
         nothing = np.empty((0, 0), dtype)
         if back is None:
-            out = timelines = np.empty(self.timeline_shape, dtype)
+            out = timelines = torch.from_numpy(np.empty((members, *self.timeline_shape), dtype))
         else:
-            out = np.zeros((self.sky.bands or 1, stokes, self.sky.axes["pixel"]), dtype)
-        # Timelines are walked in order; without them the order is free, and chosen for the cache.
-        samples = table.samples_by_place if timelines is None else table.samples
+            out = given.new_zeros(members, *_sky_shape(self.sky))
 
         for plane, (bands, maps, rows) in enumerate(self.by_plane(dtype)):
             # Gains near 1e-20 would underflow float32 when applied twice: take their size out.
             read, write, scale = nothing, nothing, 1.0
-            if sky is not None:
+            layers = rows.mixing[np.unique(rows.layers, return_index=True)[1]]
+            mixed = None
+            if skies is not None:
                 scale = 1.0 if back is None else _size(self.gains[bands])
                 read = _aligned(self.gains[bands] / scale, dtype)
+                mixed = np.zeros((members, len(layers), stokes, len(self.table.pixels)), dtype)
+                mixed[..., in_table] = _mix(layers, skies[:, maps][..., in_sky])
+                mixed = mixed.swapaxes(2, 3)
             if back is not None:
                 write = _aligned(back.gains[bands] / _size(back.gains[bands]), dtype)
                 scale *= _size(back.gains[bands])
-            layers = rows.mixing[np.unique(rows.layers, return_index=True)[1]]
-            cells = np.zeros((len(layers), len(table.pixels), 2, LANES), dtype)
-            if sky is not None:
-                mixed = np.einsum("lm,msp->lsp", layers, sky[maps][:, :, in_sky])
-                cells[:, in_table, 0, :stokes] = mixed.swapaxes(1, 2)
-            data = nothing if timelines is None else np.require(timelines[plane], dtype, ["C", "W"])
-            sums = _sweep_in_threads(samples, rows, read, write, cells, data)
-            if back is not None:
-                out[maps][:, :, in_sky] += np.einsum(
-                    "lm,lps->msp", scale * layers.astype(float), sums[:, in_table, :stokes]
-                )
+            data = None if timelines is None else timelines[:, plane].numpy()
+            samples, data = self._visits(data, dtype, masks=skies is not None and back is not None)
+            sums = Pass(self.table, plane, samples, rows, read, write).run(mixed, data)
+            if sums is not None:
+                added = torch.from_numpy(sums[..., :stokes]).mT[..., in_table].double()
+                out[:, maps][..., in_sky] += _mix(scale * layers.T.astype(float), added).to(out)
         return out
+
+    def _visits(
+        self, data: NDArray | None, dtype: DTypeLike, masks: bool
+    ) -> tuple[NDArray, NDArray]:
+        """The samples to visit, and the timelines as the kernels take them."""
+        by_place, nothing = self.table.samples_by_place, np.empty((1, 0, 0), dtype)
+        # Without timelines to walk the order is free, and is chosen for the cache.
+        if data is None:
+            return by_place, nothing
+        if not masks:
+            return self.table.samples, data
+        if data.shape[1] == 1 and np.isin(data, (0, 1)).all() and data.any():
+            return by_place[data[0, 0, by_place] > 0], nothing
+        whole = np.broadcast_to(data, (1, *self.timeline_shape[1:]))
+        return self.table.samples, np.require(whole if data.shape[1] == 1 else data, dtype, "CW")
+
+
+def _mix(matrix: NDArray, skies: Tensor) -> Tensor:
+    return skies * matrix.item() if matrix.size == 1 else mix_bands(torch.tensor(matrix), skies)
 
 
 def _size(gains: NDArray) -> float:
@@ -154,49 +161,9 @@ def _size(gains: NDArray) -> float:
 
 
 def _aligned(array: NDArray, dtype: DTypeLike) -> NDArray:
-    """A contiguous copy that starts on a cache line, as torch's allocator arranges."""
-    copy = torch.empty(array.shape, dtype=getattr(torch, np.dtype(dtype).name)).numpy()
+    copy = aligned_zeros(array.shape, dtype)
     copy[...] = array
     return copy
-
-
-def tile_scratch(rows: Rows) -> tuple[NDArray, NDArray]:
-    """Space for the responses and the values of one tile of detectors."""
-    bands, peaks, dtype = len(rows.layers), len(rows.peaks), rows.basis.dtype
-    tile = max(16, TILE_ENTRIES // (bands * peaks) // 16 * 16)
-    return _aligned(np.zeros((bands, tile * peaks * LANES)), dtype), np.empty(tile, dtype)
-
-
-def between_flushes(samples: NDArray, rows: Rows, pixels: int) -> list[NDArray]:
-    """Cut `samples` into the runs after which sums move to float64."""
-    hits = len(samples) * len(rows.layers) * rows.pixels.shape[-1] / pixels
-    return np.array_split(samples, min(len(samples), 1 + int(hits / HITS_BETWEEN_FLUSHES)))
-
-
-def _sweep_in_threads(
-    samples: NDArray, rows: Rows, read: NDArray, write: NDArray, cells: NDArray, timelines: NDArray
-) -> Any:
-    def work(own_samples: NDArray) -> NDArray:
-        scratch = tile_scratch(rows)
-        if not write.size:
-            sweep(own_samples, rows, read, write, cells, timelines, *scratch)
-            return np.zeros(0)
-        own_cells, sums = _aligned(cells, cells.dtype), np.zeros(cells[:, :, 1].shape)
-        for run in between_flushes(own_samples, rows, cells.shape[1]):
-            sweep(run, rows, read, write, own_cells, timelines, *scratch)
-            sums += own_cells[:, :, 1]
-            own_cells[:, :, 1] = 0
-        return sums
-
-    return sum(in_threads(work, samples))
-
-
-def _each(values: Tensor, source: Space, target: Space, shape: tuple, run: Any) -> Tensor:
-    """Apply `run` to each member of a batch, seen as an array of the given shape."""
-    batch = source.batch_of(values)
-    results = [torch.from_numpy(run(member.numpy())) for member in values.reshape(-1, *shape)]
-    stacked = results[0] if len(results) == 1 else torch.stack(results)
-    return stacked.reshape(batch + target.shape)
 
 
 class FusedProjection(Operator):
@@ -214,21 +181,14 @@ class FusedProjection(Operator):
     def adjoint(self, values: Tensor) -> Tensor:
         return LinearKernel.apply(values, self._back_project, self._project)
 
-    def _project(self, sky: Tensor) -> Tensor:
-        readout, shape = self.readout, _sky_shape(self.input_space)
-        return _each(
-            sky,
-            self.input_space,
-            self.output_space,
-            shape,
-            lambda one: readout.run(one, None, None),
-        )
+    def _project(self, skies: Tensor) -> Tensor:
+        result = self.readout.run(skies.reshape(-1, *_sky_shape(self.input_space)), None, None)
+        return result.reshape(self.input_space.batch_of(skies) + self.output_space.shape)
 
     def _back_project(self, timelines: Tensor) -> Tensor:
-        readout, spaces = self.readout, (self.output_space, self.input_space)
-        return _each(
-            timelines, *spaces, readout.timeline_shape, lambda one: readout.run(None, one, readout)
-        )
+        members = timelines.reshape(-1, *self.readout.timeline_shape).contiguous()
+        result = self.readout.run(None, members, self.readout)
+        return result.reshape(self.output_space.batch_of(timelines) + self.input_space.shape)
 
 
 class FusedNormal(Operator):
@@ -236,7 +196,7 @@ class FusedNormal(Operator):
 
     kind = "fused"
 
-    def __init__(self, forth: Readout, back: Readout, mask: NDArray | None = None) -> None:
+    def __init__(self, forth: Readout, back: Readout, mask: Tensor | None = None) -> None:
         super().__init__(forth.sky)
         self.forth, self.back, self.mask = forth, back, mask
 
@@ -247,11 +207,10 @@ class FusedNormal(Operator):
     def T(self) -> "FusedNormal":
         return FusedNormal(self.back, self.forth, self.mask)
 
-    def _apply_once(self, sky: Tensor) -> Tensor:
-        space, shape = self.input_space, _sky_shape(self.input_space)
-        return _each(
-            sky, space, space, shape, lambda one: self.forth.run(one, self.mask, self.back)
-        )
+    def _apply_once(self, skies: Tensor) -> Tensor:
+        members = skies.reshape(-1, *_sky_shape(self.input_space))
+        mask = None if self.mask is None else self.mask[None]
+        return self.forth.run(members, mask, self.back).reshape(skies.shape)
 
 
 def _sky_shape(space: Space) -> tuple[int, ...]:

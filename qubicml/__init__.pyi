@@ -42,6 +42,7 @@ from .algebra import (
     dot_test as dot_test,
     inverts as inverts,
     pcg as pcg,
+    set_device as set_device,
 )
 from .errors import InputError as InputError
 from .files.errors_file import write_errors as write_errors

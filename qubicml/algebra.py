@@ -11,13 +11,14 @@ from inverses.base import Inverse, inverts
 from inverses.chebyshev import ChebyshevInverse
 from inverses.conjugate import ConvergenceError, Solution, Status
 from inverses.dynamic import BolometerInverse, ContinuousBolometerInverse
-from inverses.graph import Prior
 from inverses.minimum_error import MinimumErrorInverse
+from inverses.normal import Prior
 from inverses.pcg import pcg
 from operators.base import Adjoint, Operator
 from operators.bolometer import Bolometer
 from operators.checks import condition_number, dot_test
 from operators.correlated_weights import CorrelatedWeights
+from operators.passes import set_device
 from operators.peak_table import PeakTable
 from operators.polarisation import HalfWavePlate, Polariser
 from operators.projection import Projection

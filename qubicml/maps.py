@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inverses.conjugate import Solution, Status
-from inverses.graph import PATCH_SHARE
+from inverses.normal import PATCH_SHARE
+from inverses.projection import ProjectionInverse
+from qubicml.acquisition import Acquisition
+from qubicml.errors import InputError
 from qubicml.instrument.bands import MapBand
+from qubicml.noise.model import NoiseModel
 from qubicml.transfer import TransferFunction
 from qubicml.units import UNSEEN
 
@@ -34,6 +38,37 @@ class Maps:
     covariance_seen: NDArray  # (group, pixel, m, m), for groups of maps that share timelines
     noise_passes: int
     transfer: TransferFunction | None = None
+
+    @classmethod
+    def of(
+        cls,
+        solution: Solution,
+        inverse: ProjectionInverse,
+        acquisition: Acquisition,
+        noise: NoiseModel,
+        method: str,
+        transfer: TransferFunction | None = None,
+    ) -> Self:
+        """A solution on the pixels of `inverse`, with their coverage and noise."""
+        graph = inverse.graph
+        if not graph.patch.any():
+            raise InputError(
+                "no deep pixel is seen at enough angles to tell I, Q and U apart: "
+                "the plate must turn, or the sky be 'I'"
+            )
+        return cls(
+            nside=graph.space.nside,
+            bands=acquisition.map_bands(),
+            method=method,
+            solution=solution,
+            pixels=graph.space.pixel_numbers,
+            sky_seen=graph.by_map(solution.sky).numpy(),
+            solved_seen=graph.solved.numpy(),
+            coverage_seen=graph.coverage * acquisition.pointing.period,
+            covariance_seen=inverse.covariance.blocks.numpy() * noise.sigma.any(),
+            noise_passes=inverse.covariance.passes,
+            transfer=transfer,
+        )
 
     @property
     def status(self) -> Status:

@@ -1,6 +1,6 @@
 """The network: a chain's inverse, set up once for a scan and applied to any of its timelines."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal, cast
 
@@ -11,12 +11,14 @@ from torch import Tensor
 
 from inverses.chebyshev import ChebyshevInverse
 from inverses.conjugate import Callback, Solution
-from inverses.graph import CoObservationGraph, Prior
+from inverses.graph import CoObservationGraph
 from inverses.minimum_error import MinimumErrorInverse
+from inverses.normal import Prior
 from inverses.projection import ProjectionInverse, Solve
 from inverses.training import minimise
 from operators.base import as_floats
 from operators.harmonics import Harmonics
+from operators.kernels.simd import BATCH_LANES
 from operators.sequential import Sequential
 from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError
@@ -179,28 +181,58 @@ class Network(Sequential):
     @torch.no_grad()
     def solve(self, tod: Any, callback: Callback | None = None) -> Solution:
         """One set of timelines to a sky on the pixels seen, with its status instead of an error."""
-        values, embedding = self._timelines(tod), self.graph.embedding
+        values = self._timelines(tod)
         if values.shape != self.input_space.shape:
             raise InputError(f"one set of {self.input_space} is needed, not {tuple(values.shape)}")
-        plan = self.plan()
+        return self._around_solve(values, lambda x: [self.unmixing.solve(x, callback)])[0]
+
+    @torch.no_grad()
+    def solve_batch(self, tods: Sequence[Any]) -> list[Solution]:
+        """`solve` for several sets of timelines, which share their passes over the samples."""
+        values = np.stack([self._timelines(tod).numpy() for tod in tods])
+        return self._around_solve(torch.from_numpy(values), self.unmixing.solve_batch)
+
+    def _around_solve(
+        self, values: Tensor, solve: Callable[[Tensor], list[Solution]]
+    ) -> list[Solution]:
+        plan, embedding = self.plan(), self.graph.embedding
         place = next(place for place, stage in enumerate(plan) if isinstance(stage, Solve))
         for stage in plan[:place]:
             values = stage(values)
-        solution = self.unmixing.solve(values, callback)
-        if plan[place + 1 :]:
-            solution.sky = embedding.adjoint(
-                Sequential(embedding, *plan[place + 1 :])(solution.sky)
-            )
-        return solution
+        solutions = solve(values)
+        for solution in solutions if plan[place + 1 :] else []:
+            after = Sequential(embedding, *plan[place + 1 :])
+            solution.sky = embedding.adjoint(after(solution.sky))
+        return solutions
 
     def reconstruct(self, observation: Any, callback: Callback | None = None) -> Maps:
         """The maps of an `Observation` of this scan, or of bare timelines. Check `status`."""
         network, tod = self.suited_to(observation)
-        transfer = None if self.form == "unbiased" else network.transfer
-        return network.as_maps(network.solve(tod, callback), f"network, {self.form}", transfer)
+        return network._labelled(network.solve(tod, callback))
 
-    def suited_to(self, observation: Any) -> tuple["Network", NDArray]:
-        """This network, or a twin with the observation's own flags and noise; and the timelines."""
+    def reconstruct_many(self, observations: Iterable[Any]) -> Iterator[Maps]:
+        """`reconstruct` for each in turn, in batches of those with the same flags and noise."""
+        network, waiting = self, list[NDArray]()
+        for observation in observations:
+            suited, tod = self.suited_to(observation, network)
+            if waiting and (suited is not network or len(waiting) == BATCH_LANES):
+                yield from map(network._labelled, network.solve_batch(waiting))
+                waiting = []
+            network = suited
+            waiting.append(tod)
+        yield from map(network._labelled, network.solve_batch(waiting) if waiting else [])
+
+    def _labelled(self, solution: Solution) -> Maps:
+        transfer = None if self.form == "unbiased" else self.transfer
+        return self.as_maps(solution, f"network, {self.form}", transfer)
+
+    def suited_to(
+        self, observation: Any, twin: "Network | None" = None
+    ) -> tuple["Network", NDArray]:
+        """This network, or a twin with the observation's own flags and noise; and the timelines.
+
+        An earlier `twin` is used again if it suits.
+        """
         if isinstance(observation, Observation):
             if difference := self.acquisition.difference_from(observation.acquisition):
                 raise InputError(
@@ -213,8 +245,9 @@ class Network(Sequential):
                 Observation.from_timelines(self.acquisition, observation, flags),
                 self.noise,
             )
-        if noise == self.noise and np.array_equal(self.valid, observation.valid):  # type: ignore[arg-type]
-            return self, observation.tod
+        for known in filter(None, (self, twin)):
+            if noise == known.noise and np.array_equal(known.valid, observation.valid):  # type: ignore[arg-type]
+                return known, observation.tod
         twin = Network(
             self.acquisition,
             self.form,
@@ -234,41 +267,11 @@ class Network(Sequential):
                 twin[place] = member
         return twin, observation.tod
 
-    @cached_property
-    def coverage(self) -> NDArray:
-        """Hᵀ1 in I over the valid samples, in seconds, as (map, pixel seen)."""
-        graph, pointing = self.graph, self.acquisition.pointing
-        mask = graph.white.mask
-        ones = torch.ones(self.input_space.shape) if mask is None else mask
-        with torch.no_grad():
-            hits = graph.by_map(graph.observe.adjoint(ones * 1e20))[:, 0].double().numpy()
-        seconds = graph.white.count_valid() / self.acquisition.tod_shape[0] * pointing.period
-        return hits * seconds / hits.sum(-1, keepdims=True).clip(1e-300)
-
     def as_maps(
         self, solution: Solution, method: str, transfer: TransferFunction | None = None
     ) -> Maps:
         """A solution on this network's pixels, with their coverage and noise."""
-        graph = self.graph
-        if not graph.patch.any():
-            raise InputError(
-                "no deep pixel is seen at enough angles to tell I, Q and U apart: "
-                "the plate must turn, or the sky be 'I'"
-            )
-        covariance = self.unmixing.covariance
-        return Maps(
-            nside=graph.space.nside,
-            bands=self.acquisition.map_bands(),
-            method=method,
-            solution=solution,
-            pixels=graph.space.pixel_numbers,
-            sky_seen=graph.by_map(solution.sky).numpy(),
-            solved_seen=graph.solved.numpy(),
-            coverage_seen=self.coverage,
-            covariance_seen=covariance.blocks.numpy() * self.noise.sigma.any(),
-            noise_passes=covariance.passes,
-            transfer=transfer,
-        )
+        return Maps.of(solution, self.unmixing, self.acquisition, self.noise, method, transfer)
 
 
 def _forget_cached(*owners: object) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from inverses.graph import Prior
+from inverses.normal import Prior
 from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError
 from qubicml.simulation import smooth

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from inverses.chebyshev import ChebyshevInverse
 from inverses.conjugate import Callback, Solution
-from inverses.graph import Prior
+from inverses.normal import NormalMatrix, Prior
 from inverses.pcg import pcg
+from inverses.projection import ProjectionInverse
 from qubicml.errors import InputError
 from qubicml.maps import Maps
 from qubicml.network import Form, Network
@@ -76,27 +77,29 @@ def solve_by_pcg(
     callback: Callback | None = None,
 ) -> Solution:
     """PCG on the same equations as the network's, for a sky on the pixels seen."""
-    graph, inverse = network.graph, network.unmixing
-    timelines = torch.as_tensor(tod).reshape(network.input_space.shape)
-    limits: dict[str, Any] = network.solver.model_dump(exclude={"noise_share"}) | {
-        "callback": callback
-    }
-    projected, _ = graph.back_project(timelines)
-    if preconditioner == "coverage":
-        scale = _jacobi_scale(network)
-        return pcg(graph, projected, lambda residual: residual * scale, **limits)
-    if network.form != "unbiased":
+    if preconditioner == "network" and network.form != "unbiased":
         raise InputError("only the unbiased network is symmetric, as a preconditioner must be")
-    if not len(cast(ChebyshevInverse, inverse).coefficients):
-        inverse.solve(timelines)
-    cost = max(len(cast(ChebyshevInverse, inverse).coefficients), 1)
-    return pcg(graph, projected, inverse.filter, passes_per_step=cost, **limits)
+    timelines = torch.as_tensor(tod).reshape(network.input_space.shape)
+    return pcg_for(network.unmixing, timelines, preconditioner, callback)
 
 
-def _jacobi_scale(network: Network) -> Tensor:
+def pcg_for(
+    inverse: ProjectionInverse, timelines: Any, preconditioner: str, callback: Callback | None
+) -> Solution:
+    graph, limits = inverse.graph, (inverse.tolerance, inverse.max_passes, callback)
+    projected, power = graph.back_project(timelines)
+    if preconditioner == "coverage":
+        scale = _jacobi_scale(graph)
+        return pcg(graph, projected, lambda residual: residual * scale, *limits)
+    chebyshev = cast(ChebyshevInverse, inverse)
+    if not len(chebyshev.coefficients):
+        chebyshev.solve_projected(projected, power, None)
+    return pcg(graph, projected, inverse.filter, *limits, max(len(chebyshev.coefficients), 1))
+
+
+def _jacobi_scale(graph: NormalMatrix) -> Tensor:
     """1/(Hᵀ1), for each Stokes parameter. A prior's weight is added on the same scale."""
-    graph = network.graph
-    weight = torch.from_numpy(network.coverage)[:, None]
+    weight = torch.from_numpy(graph.coverage)[:, None]
     if graph.prior_weights is not None:
         from_data = graph.by_map(graph.from_pixels(graph.data_blocks.diagonal(dim1=-2, dim2=-1)))
         weight = weight * from_data[:, 0].sum() / weight.sum() + graph.by_map(graph.prior_weights)
@@ -114,13 +117,13 @@ def estimate_noise(observation: Observation) -> NoiseModel:
     network = Network(acquisition, noise=first, valid=valid, train=False)
     network.solver = SolverSettings(max_passes=ESTIMATION_PASSES)
     graph = network.graph
-    if graph.degrees_of_freedom < graph.white.count_valid() / 2:
+    if graph.degrees_of_freedom < graph.valid_samples / 2:
         raise InputError("the scan has too few samples for each pixel to estimate the noise from")
     signal = (
         graph.observe(network.solve(observation.tod).sky).numpy().reshape(observation.tod.shape)
     )
     # The map has absorbed a share of the noise.
-    restore = (graph.white.count_valid() / graph.degrees_of_freedom) ** 0.5
+    restore = (graph.valid_samples / graph.degrees_of_freedom) ** 0.5
     return fit_noise(
         ((observation.tod - signal) * restore).astype(observation.tod.dtype), valid, acquisition
     )

@@ -1,7 +1,8 @@
 """Quads: four floats in one vector register, so that one instruction serves a pixel's I, Q and U.
 
 LLVM does not find this use of the lanes by itself, because the pixel is chosen by a look-up.
-Positions count quads from the start of a contiguous array and are not checked.
+A wide vector has one lane for each of sixteen skies instead.
+Positions count vectors from the start of a contiguous array and are not checked.
 """
 
 from typing import Any
@@ -15,65 +16,73 @@ from numba.extending import models, register_model
 intrinsic: Any = extending.intrinsic
 
 LANES = 4
+BATCH_LANES = 16
 _INT32 = ir.IntType(32)
 
 
-class Quad(types.Type):
-    def __init__(self, dtype: types.Float) -> None:
-        self.dtype = dtype
-        super().__init__(f"Quad({dtype})")
+class Vector(types.Type):
+    def __init__(self, dtype: types.Float, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
 
 
-@register_model(Quad)
-class _QuadModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, quad: Quad) -> None:
-        lane = manager.lookup(quad.dtype).get_value_type()
-        super().__init__(manager, quad, ir.VectorType(lane, LANES))
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, vector.lanes))
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, lanes: int = LANES) -> Any:
     array_type, position_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, arguments[0])
     position = context.cast(builder, arguments[1], position_type, types.intp)
-    vector = ir.VectorType(context.get_value_type(array_type.dtype), LANES)
+    vector = ir.VectorType(context.get_value_type(array_type.dtype), lanes)
     return builder.gep(builder.bitcast(array.data, vector.as_pointer()), [position])
 
 
 def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, LANES), order))
+    mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
+    return builder.shuffle_vector(vector, vector, mask)
+
+
+def _vectors_of(lanes: int) -> tuple[Any, Any]:
+    @intrinsic
+    def load(_: Any, array: Any, position: Any) -> Any:
+        """The vector at `position` of `array`."""
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.load(_address(context, builder, signature, arguments, lanes), align=4)
+
+        return Vector(array.dtype, lanes)(array, position), emit
+
+    @intrinsic
+    def splat(_: Any, value: Any) -> Any:
+        """`value` in every lane."""
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            empty = ir.Constant(context.get_value_type(signature.return_type), None)
+            first = builder.insert_element(empty, arguments[0], _INT32(0))
+            return _shuffle(builder, first, [0] * lanes)
+
+        return Vector(value, lanes)(value), emit
+
+    return load, splat
+
+
+load, splat = _vectors_of(LANES)
+load_wide, splat_wide = _vectors_of(BATCH_LANES)
 
 
 @intrinsic
-def load(_: Any, array: Any, position: Any) -> Any:
-    """The quad at `position` of `array`."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=4)
-
-    return Quad(array.dtype)(array, position), emit
-
-
-@intrinsic
-def store(_: Any, array: Any, position: Any, quad: Any) -> Any:
-    """Write `quad` at `position` of `array`."""
+def store(_: Any, array: Any, position: Any, vector: Any) -> Any:
+    """Write `vector` at `position` of `array`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+        address = _address(context, builder, signature, arguments, vector.lanes)
+        builder.store(arguments[2], address, align=4)
 
-    return types.void(array, position, Quad(array.dtype)), emit
-
-
-@intrinsic
-def splat(_: Any, value: Any) -> Any:
-    """`value` in every lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        empty = ir.Constant(context.get_value_type(signature.return_type), None)
-        return _shuffle(
-            builder, builder.insert_element(empty, arguments[0], _INT32(0)), [0] * LANES
-        )
-
-    return Quad(value)(value), emit
+    return types.void(array, position, Vector(array.dtype, vector.lanes)), emit
 
 
 @intrinsic

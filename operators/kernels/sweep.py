@@ -41,22 +41,29 @@ class Rows(NamedTuple):
 
 
 @kernel
+def polarised_response(
+    basis: NDArray, weights: NDArray, e: int, turns: tuple, tiny: float
+) -> tuple:
+    """w_P (cos χ, sin χ) of one entry. `turns` holds the sample's pole, then cos 4φ and sin 4φ."""
+    x, y, z, plate_cos, plate_sin = turns
+    b = x * basis[0, e] + y * basis[1, e] + z * basis[2, e]
+    a = x * basis[3, e] + y * basis[4, e] + z * basis[5, e]
+    scale = weights[1, e] / (a * a + b * b + tiny)
+    cos, sin = (b * b - a * a) * scale, (a + a) * b * scale
+    return cos * plate_cos - sin * plate_sin, sin * plate_cos + cos * plate_sin
+
+
+@kernel
 def fill_responses(rows: Rows, band: int, t: int, start: int, stop: int, out: NDArray) -> None:
     """Write one quad (v, 0) for each entry from `start` to `stop`."""
     use_widest_vectors()
-    x, y, z = rows.pole[t, 0], rows.pole[t, 1], rows.pole[t, 2]
-    plate_cos, plate_sin = rows.plate[t, 0], rows.plate[t, 1]
+    turns = rows.pole[t, 0], rows.pole[t, 1], rows.pole[t, 2], rows.plate[t, 0], rows.plate[t, 1]
     basis, weights, tiny = rows.basis[band], rows.weights[band], out.dtype.type(1e-30)
     first = np.uint64(start)
     for j in range(np.uint64(stop - start)):
         e, quad = first + j, np.uint64(LANES) * j
-        b = x * basis[0, e] + y * basis[1, e] + z * basis[2, e]
-        a = x * basis[3, e] + y * basis[4, e] + z * basis[5, e]
-        scale = weights[1, e] / (a * a + b * b + tiny)
-        cos, sin = (b * b - a * a) * scale, (a + a) * b * scale
-        out[quad] = weights[0, e]
-        out[quad + np.uint64(1)] = cos * plate_cos - sin * plate_sin
-        out[quad + np.uint64(2)] = sin * plate_cos + cos * plate_sin
+        q, u = polarised_response(basis, weights, e, turns, tiny)
+        out[quad], out[quad + np.uint64(1)], out[quad + np.uint64(2)] = weights[0, e], q, u
         out[quad + np.uint64(3)] = 0
     if rows.shares.size:
         shares, zero = rows.shares[band, t, start:stop], splat(out.dtype.type(0))

@@ -26,7 +26,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def in_threads(work: Callable[[NDArray], Result], items: NDArray) -> list[Result]:
     """Call `work` on one run of `items` in each of `torch.get_num_threads()` threads."""
-    runs = np.array_split(items, min(torch.get_num_threads(), len(items)))
+    runs = np.array_split(items, max(min(torch.get_num_threads(), len(items)), 1))
     if len(runs) == 1:
         return [work(items)]
     with ThreadPoolExecutor(len(runs)) as pool:

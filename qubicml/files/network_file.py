@@ -10,7 +10,7 @@ from torch import Tensor
 
 from inverses.base import Inverse
 from inverses.covariance import PixelCovariance
-from inverses.graph import Prior
+from inverses.normal import Prior
 from inverses.two_level import TwoLevel
 from operators.sequential import Sequential
 from qubicml.errors import InputError
