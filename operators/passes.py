@@ -77,7 +77,9 @@ class Pass(NamedTuple):
             cells, partial = start()
             if not self.write.size:
                 return kernel(samples, cells)
-            *earlier, last = between_flushes(samples, self.rows, len(self.table.pixels), len(self.samples) / len(items))
+            *earlier, last = between_flushes(
+                samples, self.rows, len(self.table.pixels), len(self.samples) / len(items)
+            )
             total = np.zeros(partial.shape) if earlier else 0
             for run in earlier:
                 kernel(run, cells)
@@ -114,7 +116,10 @@ class Pass(NamedTuple):
         tile, visits = self._visits(timelines.size > 0)
 
         def kernel(own: NDArray, sums: NDArray) -> None:
-            shapes = (len(self.rows.layers), (tile * len(self.rows.peaks) + 16) * LANES), (tile, BATCH_LANES)
+            shapes = (
+                (len(self.rows.layers), (tile * len(self.rows.peaks) + 16) * LANES),
+                (tile, BATCH_LANES),
+            )
             scratch = (aligned_zeros(shape, lanes.dtype) for shape in shapes)
             batch_sweep(own, self.rows, self.read, self.write, lanes, sums, timelines, *scratch)
 
@@ -126,7 +131,9 @@ class Pass(NamedTuple):
         if not in_time_order:
             visits = table.visits_by_place(self.plane * len(self.rows.layers))
             whole = len(samples) == len(table.samples)
-            return VISIT_DETECTORS, visits if whole else visits[np.isin(visits[:, 0], samples, kind="table")]
+            return VISIT_DETECTORS, visits if whole else visits[
+                np.isin(visits[:, 0], samples, kind="table")
+            ]
         tile = len(tile_scratch(self.rows)[1])
         times, firsts = np.meshgrid(samples, np.arange(0, table.directions.shape[1], tile))
         order = np.argsort(times.ravel() // BLOCK_SAMPLES, kind="stable")

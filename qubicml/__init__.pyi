@@ -51,6 +51,7 @@ from .files.maps_file import read_maps as read_maps, write_maps as write_maps
 from .files.network_file import load_network as load_network, save_network as save_network
 from .files.observation_file import (
     import_timelines as import_timelines,
+    open_observation as open_observation,
     read_observation as read_observation,
     write_observation as write_observation,
 )
@@ -95,6 +96,8 @@ from .settings import ExternalBand as ExternalBand, Settings as Settings
 from .simulation import expected_maps as expected_maps, observe as observe
 from .skies.cmb import cmb_spectra as cmb_spectra
 from .skies.simulation import simulate_sky as simulate_sky
+from .streaming.reconstruction import reconstruct_file as reconstruct_file
+from .streaming.simulation import observe_to_file as observe_to_file
 from .transfer import TransferFunction as TransferFunction, measure_transfer as measure_transfer
 from .units import UNSEEN as UNSEEN
 from .wiener import IsotropicWiener as IsotropicWiener

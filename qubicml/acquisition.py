@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 import inverses  # noqa: F401  (pairs each operator with its inverse)
@@ -20,18 +19,15 @@ from operators.regrouping import BandSum, SubBands
 from operators.sequential import Sequential
 from operators.smoothing import PeakGaussian
 from operators.spaces import SkySpace, TimelineSpace
-from qubicml.errors import InputError
 from qubicml.files.calibration import load_hardware
 from qubicml.instrument.bands import MapBand, SubBand
 from qubicml.instrument.constants import Constants
 from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.model import Instrument
 from qubicml.instrument.optics import Optics, trace_optics
+from qubicml.memory import Needs, available
 from qubicml.pointing import Pointing
 from qubicml.settings import Settings
-
-# Timelines that are alive at once during a solve, in bytes a sample.
-TIMELINE_BYTES = 16
 
 
 class Acquisition:
@@ -46,7 +42,7 @@ class Acquisition:
         if pointing is None:
             from qubicml.scans import make_pointing, samples_in
 
-            self._require_memory(samples_in(settings.scan), with_table=False)
+            self._needs(samples_in(settings.scan)).samples_within(available(), 1)
             pointing = make_pointing(settings.scan)
         self.pointing = pointing
 
@@ -58,13 +54,24 @@ class Acquisition:
             bands=chosen.maps if banded else None,
         )
         self.sub_band_space = self.sky_space.replace(bands=chosen.sub_bands if banded else None)
-        self.timeline_space = TimelineSpace(
-            detectors=len(self.instrument),
-            samples=len(pointing),
-            bands=chosen.planes if banded else None,
-        )
-        #: (focal plane, detector, sample), as files hold timelines.
-        self.tod_shape = chosen.planes, len(self.instrument), len(pointing)
+
+    @property
+    def tod_shape(self) -> tuple[int, int, int]:
+        """(focal plane, detector, sample), as files hold timelines."""
+        return self.settings.instrument.planes, len(self.instrument), len(self.pointing)
+
+    @property
+    def timeline_space(self) -> TimelineSpace:
+        planes, detectors, samples = self.tod_shape
+        return TimelineSpace(detectors, samples, bands=self.sky_space.bands and planes)
+
+    def part(self, start: int, stop: int) -> "Acquisition":
+        """The same instrument, for these samples alone."""
+        part = copy(self)
+        part.pointing = self.pointing.part(start, stop)
+        vars(part)["optics"] = self.optics._replace(rotations=self.optics.rotations[start:stop])
+        vars(part).pop("table", None)
+        return part
 
     def with_constants(self, **values: Any) -> "Acquisition":
         """A copy with other values of some constants, in SI units: `with_constants(tau=0.02)`."""
@@ -78,17 +85,13 @@ class Acquisition:
             vars(changed).pop("table", None)
         return changed
 
-    def _require_memory(self, samples: int, with_table: bool) -> None:
-        bands, detectors, peaks = self.instrument.peaks.weight.shape
-        entry_bytes = 4 if self.settings.sky.projection == "nearest" else 32
-        per_detector = self.settings.instrument.planes * TIMELINE_BYTES
-        per_sample = detectors * (per_detector + with_table * bands * peaks * entry_bytes)
-        memory = psutil.virtual_memory().total
-        if samples * per_sample > memory:
-            raise InputError(
-                f"{samples:,} samples need {samples * per_sample / 2**30:,.0f} GiB of memory; "
-                f"this machine's {memory / 2**30:.0f} GiB holds {memory // per_sample:,}"
-            )
+    def _needs(self, samples: int) -> Needs:
+        return Needs.of(self.settings, samples, *self.instrument.peaks.weight.shape[1:])
+
+    @property
+    def needs(self) -> Needs:
+        """The memory that making its maps takes."""
+        return self._needs(len(self.pointing))
 
     @cached_property
     def optics(self) -> Optics:
@@ -97,7 +100,7 @@ class Acquisition:
     @cached_property
     def table(self) -> PeakTable:
         """The pixels under the peaks: built once, and shared by every chain."""
-        self._require_memory(len(self.pointing), with_table=True)
+        self.needs.samples_within(available(), len(self.pointing))
         return PeakTable(
             self.settings.sky.nside,
             self.optics.rotations,

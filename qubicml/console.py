@@ -13,6 +13,7 @@ from typer import Option, Typer
 
 from qubicml.errors import InputError
 from qubicml.files.atomic import require_writable
+from qubicml.ranks import abort
 
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing file.")]
@@ -37,7 +38,10 @@ def run_app(app: Typer) -> None:
     try:
         app()
     except (ValueError, ArithmeticError, OSError, MemoryError) as error:
-        sys.exit(f"error: {' '.join(str(error).split()) or type(error).__name__}")
+        cause = " ".join(str(error).split()) or type(error).__name__
+        print(f"error: {cause}", file=sys.stderr)
+        abort()
+        sys.exit(1)
     finally:
         gc.freeze()
 

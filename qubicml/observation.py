@@ -35,13 +35,11 @@ class Observation:
         """Samples are left out if `flags` is not zero, if they are NaN, inf or UNSEEN, or if their
         detector is dead: constant while most are not. The noise is that of the settings.
         """
-        tod = _shaped(np.asarray(tod), acquisition.tod_shape, "the timelines")
-        if tod.dtype.kind != "f" or tod.dtype.itemsize < 4:
-            raise InputError(
-                f"the timelines must be float32 or float64 values in W, not {tod.dtype}"
-            )
-        tod = tod.astype(np.float32 if tod.dtype.itemsize == 4 else np.float64, copy=False)
-        valid = _valid_samples(tod, flags)
+        tod = checked_floats(_shaped(np.asarray(tod), acquisition.tod_shape, "the timelines"))
+        valid, low, high = survey_samples(tod, flags)
+        if (dead := dead_detectors(low, high)).any():
+            valid = (np.ones(tod.shape, bool) if valid is None else valid) & ~dead
+        valid = None if valid is None or valid.all() else valid
         noise = None if acquisition.settings.noise.estimate else NoiseModel.of(acquisition)
         return cls(acquisition, tod if valid is None else np.where(valid, tod, 0), valid, noise)
 
@@ -61,7 +59,14 @@ def _shaped(values: NDArray, shape: tuple[int, int, int], what: str) -> NDArray:
     return values.reshape(shape)
 
 
-def _valid_samples(tod: NDArray, flags: Any) -> NDArray | None:
+def checked_floats(tod: NDArray) -> NDArray:
+    if tod.dtype.kind != "f" or tod.dtype.itemsize < 4:
+        raise InputError(f"the timelines must be float32 or float64 values in W, not {tod.dtype}")
+    return tod.astype(np.float32 if tod.dtype.itemsize == 4 else np.float64, copy=False)
+
+
+def survey_samples(tod: NDArray, flags: Any) -> tuple[NDArray | None, NDArray, NDArray]:
+    """Which samples are usable, unless plainly all, and each detector's least and greatest."""
     low, high = tod.min(-1, keepdims=True), tod.max(-1, keepdims=True)
     valid = None
     if flags is not None or not (np.isfinite(high).all() and (low > UNSEEN / 2).all()):
@@ -72,13 +77,15 @@ def _valid_samples(tod: NDArray, flags: Any) -> NDArray | None:
             valid &= (flags if every else _shaped(flags, tod.shape, "the flags")) == 0
         low = tod.min(-1, keepdims=True, where=valid, initial=np.inf)
         high = tod.max(-1, keepdims=True, where=valid, initial=-np.inf)
-        if not valid.any():
-            raise InputError("every sample of the timelines is flagged or not finite")
+    return valid, low, high
+
+
+def dead_detectors(low: NDArray, high: NDArray) -> NDArray:
+    """From the range of each over the whole observation, which is checked too."""
+    if (low > high).all():
+        raise InputError("every sample of the timelines is flagged or not finite")
     if (largest := max(high.max(), -low.min())) > MAX_POWER_W:
         raise InputError(f"the timelines reach {largest:.3g}, so they are not in W (about 1e-18)")
     # A uniform sky without noise gives constant timelines too, but then for every detector.
     constant, silent = high == low, (high == 0) & (low == 0)
-    dead = constant if constant.mean() < 0.5 else silent & ~silent.all()
-    if dead.any():
-        valid = (np.ones(tod.shape, bool) if valid is None else valid) & ~dead
-    return None if valid is None or valid.all() else valid
+    return constant if constant.mean() < 0.5 else silent & ~silent.all()

@@ -1,6 +1,6 @@
 """Where the telescope looks, and how its plate stands, at every sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -77,6 +77,10 @@ class Pointing:
 
     def __len__(self) -> int:
         return len(self.time)
+
+    def part(self, start: int, stop: int) -> Self:
+        arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **{name: x[start:stop] for name, x in arrays.items()})  # type: ignore[arg-type]
 
     @cached_property
     def scan_starts(self) -> list[int]:

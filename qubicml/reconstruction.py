@@ -41,6 +41,13 @@ def network_for(
     return network
 
 
+def require_method(method: str, preconditioner: str) -> None:
+    if method not in ("network", "pcg") or preconditioner not in ("coverage", "network"):
+        raise InputError(
+            "the method is 'network' or 'pcg'; the preconditioner 'coverage' or 'network'"
+        )
+
+
 def reconstruct(
     observation: Observation,
     method: Literal["network", "pcg"] = "network",
@@ -54,10 +61,7 @@ def reconstruct(
 
     PCG's `preconditioner` is qubicsoft's 1/(Hᵀ1), or the network. Check the maps' `status`.
     """
-    if method not in ("network", "pcg") or preconditioner not in ("coverage", "network"):
-        raise InputError(
-            "the method is 'network' or 'pcg'; the preconditioner 'coverage' or 'network'"
-        )
+    require_method(method, preconditioner)
     if network is not None and prior is not None:
         raise InputError(
             "a network carries its own prior: give the prior when the network is set up"

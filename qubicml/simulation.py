@@ -1,6 +1,5 @@
 """Observing a sky."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,25 @@ def observe(
     `sky` is (stokes, pixel), or (band, stokes, pixel) with one sky for all bands, each map or each
     sub-band. `presmoothed` says that it already holds the peak's Gaussian G.
     """
-    skies = sub_band_skies(acquisition, sky, presmoothed)
+    tod = signal(acquisition, sub_band_skies(acquisition, sky, presmoothed))
+    noise, seed = NoiseModel.of(acquisition), noise_seed(acquisition, noiseless, seed)
+    if seed is not None:
+        tod += noise.draw(acquisition, seed)
+    stated = None if acquisition.settings.noise.estimate else noise
+    return Observation(acquisition, tod, noise=stated, seed=seed)
+
+
+def noise_seed(acquisition: Acquisition, noiseless: bool, seed: int | None) -> int | None:
+    """The one given, the settings', or a new one; None if there is to be no noise."""
+    settings = acquisition.settings.noise
+    if noiseless or not settings.simulate:
+        return None
+    seeds = seed, settings.seed, int(np.random.default_rng().integers(2**62))
+    return next(x for x in seeds if x is not None)
+
+
+def signal(acquisition: Acquisition, skies: NDArray) -> NDArray:
+    """H s in float32, for the result of `sub_band_skies`."""
     seen = skies[..., acquisition.table.pixels]
     if holes := np.count_nonzero(np.isnan(seen).any((0, 1))):
         raise InputError(
@@ -36,21 +53,7 @@ def observe(
         )
     with torch.no_grad():
         timelines = acquisition.operator()["U":](skies.reshape(acquisition.sub_band_space.shape))
-    tod, settings = (
-        timelines.float().numpy().reshape(acquisition.tod_shape),
-        acquisition.settings.noise,
-    )
-    noise = NoiseModel.of(acquisition)
-    observation = Observation(acquisition, tod, noise=None if settings.estimate else noise)
-    if noiseless or not settings.simulate:
-        return observation
-    seed = next(
-        s
-        for s in (seed, settings.seed, int(np.random.default_rng().integers(2**62)))
-        if s is not None
-    )
-    tod += noise.draw(acquisition, seed)
-    return replace(observation, seed=seed)
+    return timelines.float().numpy().reshape(acquisition.tod_shape)
 
 
 def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:

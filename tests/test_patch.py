@@ -49,7 +49,9 @@ def stages_done(settings, folder):
 @pytest.fixture(scope="module")
 def settings_file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("settings")
-    hardware = make_acquisition(16, instrument={"config": "FI", "type": "DB", "sub_bands": 2}).instrument.hardware
+    hardware = make_acquisition(
+        16, instrument={"config": "FI", "type": "DB", "sub_bands": 2}
+    ).instrument.hardware
     (folder / "hardware.json").write_text(hardware.model_dump_json())
     (folder / "run.toml").write_text(SETTINGS)
     return folder / "run.toml"

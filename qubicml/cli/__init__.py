@@ -12,6 +12,7 @@ app.command()(running.run)
 app.command()(observing.simulate)
 app.command("import")(observing.import_)
 app.command()(reconstructing.reconstruct)
+app.command()(reconstructing.batch)
 app.command()(calibrating.calibrate)
 
 

@@ -16,9 +16,10 @@ from qubicml.cli.common import (
     Presmoothed,
     read_skies,
 )
-from qubicml.console import Output, Overwrite, Unit, check_outputs, stages
+from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError
 from qubicml.files.atomic import replacing
+from qubicml.ranks import require_one_rank
 
 if TYPE_CHECKING:
     from qubicml import Parameter
@@ -76,9 +77,11 @@ def calibrate(
     corner_plot: Annotated[Path | None, Option(help="Draw the shared values here.")] = None,
     detector_plot: Annotated[Path | None, Option(help="Draw the focal plane here.")] = None,
     unit: Unit = None,
+    device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
     """Measure constants of the instrument from an observation. All numbers are in SI units."""
+    require_one_rank("calibrate")
     outputs = [output, residuals, corner_plot, detector_plot]
     check_outputs(outputs, [observation_file, *(sky or [])], overwrite)
     if (presmoothed or unit) and not sky:
@@ -86,6 +89,7 @@ def calibrate(
     parameters = _parameters(fit, start=start, bounds=bounds, prior=prior)
     with stages(4) as stage:
         stage("reading")
+        qubicml.set_device(device)
         observation = qubicml.read_observation(observation_file)
         skies = read_skies(sky, observation.acquisition, unit) if sky else None
         stage("fitting")

@@ -16,6 +16,9 @@ SettingsFile = Annotated[Path, Argument(metavar="SETTINGS", help="TOML, or a qub
 Calibration = Annotated[Path | None, Option(help="A folder of qubicsoft calibration files.")]
 ObservationFile = Annotated[Path, Argument(metavar="OBSERVATION", help="From simulate or import.")]
 Presmoothed = Annotated[bool, Option("--presmoothed", help="The sky holds the peak's Gaussian.")]
+Memory = Annotated[
+    float | None, Option(metavar="GIB", min=0, help="Work in parts, within this on each rank.")
+]
 EstimateNoise = Annotated[bool, Option("--estimate-noise", help="From the timelines.")]
 
 

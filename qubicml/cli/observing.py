@@ -8,15 +8,17 @@ from typer import Option
 import qubicml
 from qubicml.cli.common import (
     Calibration,
+    Memory,
     Presmoothed,
     SettingsFile,
     read_skies,
 )
-from qubicml.console import Output, Overwrite, Unit, check_outputs, stages
+from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError
+from qubicml.ranks import require_one_rank, world
 
 if TYPE_CHECKING:
-    from qubicml import Acquisition, Observation
+    from qubicml import Acquisition
 
 
 def _acquisition(
@@ -28,10 +30,9 @@ def _acquisition(
     )
 
 
-def _report(output: Path, observation: "Observation") -> None:
-    planes, detectors, samples = observation.tod.shape
-    rate = 1 / observation.acquisition.pointing.period
-    flagged = f", {observation.flagged} samples flagged" if observation.flagged else ""
+def _report(output: Path, acquisition: "Acquisition", count: int = 0) -> None:
+    planes, detectors, samples = acquisition.tod_shape
+    rate, flagged = 1 / acquisition.pointing.period, f", {count} samples flagged" if count else ""
     print(
         f"{output}: {planes} × {detectors} detectors, {samples} samples at {rate:.6g} Hz{flagged}"
     )
@@ -58,14 +59,18 @@ def simulate(
     seed: Annotated[int | None, Option(min=0, help="For the noise and the built-in sky.")] = None,
     unit: Unit = None,
     calibration: Calibration = None,
+    memory: Memory = None,
+    device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
     """Observe a sky, and write the observation."""
+    leads = not world().rank
     check_outputs([output], [settings, pointing, *(sky or [])], overwrite)
     if sky and (pysm or r):
         raise InputError("--pysm and --r shape the built-in sky, so they cannot go with --sky")
-    with stages(5) as stage:
+    with stages(4) as stage:
         stage("scan")
+        qubicml.set_device(device)
         acquisition = _acquisition(settings, pointing, calibration)
         stage("sky")
         if sky:
@@ -77,10 +82,18 @@ def simulate(
                 nside, frequencies, r, pysm or True, None if chosen is None else [chosen, 1]
             )
         stage("timelines")
-        observation = qubicml.observe(acquisition, skies, noiseless, presmoothed, seed)
-        stage("writing")
-        qubicml.write_observation(output, observation, overwrite)
-    _report(output, observation)
+        qubicml.observe_to_file(
+            output,
+            acquisition,
+            skies,
+            noiseless,
+            presmoothed,
+            seed,
+            memory_gib=memory,
+            overwrite=overwrite,
+        )
+    if leads:
+        _report(output, acquisition)
 
 
 def import_(
@@ -94,6 +107,7 @@ def import_(
     overwrite: Overwrite = False,
 ) -> None:
     """Join qubicsoft's settings, pointing and timelines into one observation."""
+    require_one_rank("import")
     check_outputs([output], [settings, pointing, tod], overwrite)
     with stages(4) as stage:
         stage("scan")
@@ -102,4 +116,4 @@ def import_(
         observation = qubicml.import_timelines(tod, acquisition)
         stage("writing")
         qubicml.write_observation(output, observation, overwrite)
-    _report(output, observation)
+    _report(output, acquisition, observation.flagged)

@@ -1,25 +1,30 @@
-"""The command `reconstruct`."""
+"""The commands `reconstruct` and `batch`."""
 
 import sys
+from dataclasses import replace
 from enum import StrEnum
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import qubicml
 from qubicml.cli.common import (
     NOT_CONVERGED,
     EstimateNoise,
+    Memory,
     ObservationFile,
     read_skies,
 )
-from qubicml.console import Output, Overwrite, Unit, check_outputs, stages
+from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError, reading
+from qubicml.ranks import require_one_rank, world
 
 if TYPE_CHECKING:
-    from qubicml import Acquisition, Prior, Solution
+    from qubicml import Acquisition, Maps, Prior, Solution
+    from qubicml.files.observation_file import StoredObservation
 
 
 class Method(StrEnum):
@@ -60,6 +65,22 @@ def _prior(
     return qubicml.external_prior(acquisition, read_skies(maps, acquisition, unit), sigmas, fwhm)
 
 
+def _suits_memory(stored: "StoredObservation") -> bool:
+    """Parts are as good with white noise. Otherwise the job is held whole if it can be."""
+    from qubicml.streaming.spans import fits_whole
+
+    white = stored.noise is not None and not stored.noise.correlated
+    return fits_whole(stored.acquisition) if white else fits_whole(stored.acquisition, 1)
+
+
+def _summary(output: Path, maps: "Maps") -> str:
+    solved, seen = maps.solved_seen.sum(), (maps.coverage_seen > 0).sum()
+    return (
+        f"{output}: {maps.method}: {maps.solution}; "
+        f"{solved} pixels solved, {max(seen - solved, 0)} inseparable"
+    )
+
+
 def reconstruct(
     observation_file: ObservationFile,
     output: Output,
@@ -90,9 +111,12 @@ def reconstruct(
         Path | None, Option("--errors", help="With --fit: write the maps' errors here.")
     ] = None,
     unit: Unit = None,
+    memory: Memory = None,
+    device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
     """Make maps, with their coverage and noise, from an observation."""
+    ranks = world()
     inputs = [observation_file, network, fit_file, *(prior or []), *map(Path, prior_noise or [])]
     check_outputs([output, save_network, errors_file], inputs, overwrite)
     if network and (form or prior or estimate_noise):
@@ -108,41 +132,50 @@ def reconstruct(
     if errors_file and not fit_file:
         raise InputError("--errors carries the errors of --fit into the maps, and --fit is missing")
 
+    whole_only = network or save_network or errors_file or form not in (None, Form.unbiased)
+    if whole_only and (memory is not None or ranks.size > 1):
+        raise InputError(
+            "--network, --save-network, --form and --errors need the timelines in one process's "
+            "memory, so they cannot go with --memory or MPI"
+        )
+
     with stages(6 if errors_file else 5) as stage:
         stage("reading")
-        observation = qubicml.read_observation(observation_file)
+        qubicml.set_device(device)
+        stored = qubicml.open_observation(observation_file)
         if fit := fit_file and qubicml.read_fit(fit_file):
             with reading(fit_file, "a fit"):
-                observation = fit.apply(observation)
-        acquisition = observation.acquisition
+                stored = replace(stored, acquisition=fit.apply(stored.acquisition))
+        acquisition = stored.acquisition
         limits = {"tolerance": tolerance, "max_passes": max_passes, "noise_share": tolerance and 0}
         solver = acquisition.settings.replace(
             solver={k: v for k, v in limits.items() if v is not None}
         ).solver
-        stage("setting up")
-        if network:
-            chosen = qubicml.load_network(network)
-        else:
-            known = (
-                _prior(acquisition, prior, prior_noise or [], prior_fwhm, unit) if prior else None
-            )
-            chosen = qubicml.network_for(
-                observation, (form or Form.unbiased).value, known, estimate_noise
-            )
-        chosen.solver = solver
-        stage("solving")
+        known = _prior(acquisition, prior, prior_noise or [], prior_fwhm, unit) if prior else None
 
         def show(solution: "Solution") -> None:
             residual = f", residual {solution.history[-1]:.1e}" if solution.history else ""
             stage(f"pass {solution.passes}{residual}", again=True)
 
-        maps = qubicml.reconstruct(
-            observation,
-            method.value,
-            network=chosen,
-            preconditioner=preconditioner.value,
-            callback=show,
-        )
+        stage("setting up")
+        options: dict[str, Any] = {"preconditioner": preconditioner.value, "callback": show}
+        stored = replace(stored, noise=None) if estimate_noise else stored
+        if memory is None and ranks.size == 1 and (whole_only or _suits_memory(stored)):
+            observation = stored.load()
+            if network:
+                chosen = qubicml.load_network(network)
+            else:
+                kind = (form or Form.unbiased).value
+                chosen = qubicml.network_for(observation, kind, known, estimate_noise)
+            chosen.solver = solver
+            stage("solving")
+            maps = qubicml.reconstruct(observation, method.value, network=chosen, **options)
+        else:
+            stage("solving in parts")
+            options |= {"memory_gib": memory, "prior": known, "solver": solver}
+            maps = qubicml.reconstruct_file(stored, method.value, **options)
+        if ranks.rank:
+            return
         stage("writing")
         qubicml.write_maps(output, maps, overwrite)
         if save_network:
@@ -152,11 +185,7 @@ def reconstruct(
             errors = qubicml.MapErrors(fit, observation, chosen, maps)
             qubicml.write_errors(errors_file, errors, overwrite)
 
-    solved, seen = maps.solved_seen.sum(), (maps.coverage_seen > 0).sum()
-    print(
-        f"{output}: {maps.method}: {maps.solution}; "
-        f"{solved} pixels solved, {max(seen - solved, 0)} inseparable"
-    )
+    print(_summary(output, maps))
     if maps.transfer is not None:
         print(f"share of the signal kept:\n{maps.transfer}")
     if errors_file:
@@ -166,4 +195,36 @@ def reconstruct(
             print(f"{fit_file}: {caveat}", file=sys.stderr)
     if maps.solution.failed:
         print(f"error: the solve {maps.status}, so {output} is not converged", file=sys.stderr)
+        raise typer.Exit(NOT_CONVERGED)
+
+
+def batch(
+    observation_files: Annotated[
+        list[Path], Argument(metavar="OBSERVATION...", help="All of one scan and instrument.")
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", help="A folder for NAME.fits of each NAME.h5.")
+    ],
+    network: Annotated[Path | None, Option(help="A saved network for this scan.")] = None,
+    device: Device = "cpu",
+    overwrite: Overwrite = False,
+) -> None:
+    """Make the maps of many observations of one scan, which share their set-up and passes."""
+    require_one_rank("batch")
+    outputs = [output / f"{path.stem}.fits" for path in observation_files]
+    output.mkdir(exist_ok=True)
+    check_outputs([*outputs], [*observation_files, network], overwrite)
+    failed = []
+    with stages(len(outputs)) as stage:
+        qubicml.set_device(device)
+        first, others = qubicml.read_observation(observation_files[0]), observation_files[1:]
+        chosen = qubicml.load_network(network) if network else qubicml.network_for(first)
+        every = chosen.reconstruct_many(chain([first], map(qubicml.read_observation, others)))
+        for path, maps in zip(outputs, every, strict=True):
+            stage(path.name)
+            qubicml.write_maps(path, maps, overwrite)
+            print(_summary(path, maps))
+            failed += [str(path)] * maps.solution.failed
+    if failed:
+        print(f"error: not converged: {', '.join(failed)}", file=sys.stderr)
         raise typer.Exit(NOT_CONVERGED)

@@ -11,6 +11,7 @@ import qubicml
 from qubicml.cli.common import Calibration, SettingsFile
 from qubicml.console import Device, Output, Overwrite, stages
 from qubicml.pipeline.ledger import write_text
+from qubicml.ranks import require_one_rank
 
 
 def init(output: Output, overwrite: Overwrite = False) -> None:
@@ -31,6 +32,8 @@ def run(
     ] = False,
 ) -> None:
     """From a simulation or an observation to a cleaned CMB, its spectra, r and a report."""
+    require_one_rank("run")
+    qubicml.set_device(device)
     chosen = qubicml.read_settings(settings, calibration)
     if observation:
         chosen = chosen.replace(run={"observation": observation.resolve()})

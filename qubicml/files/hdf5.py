@@ -68,12 +68,11 @@ def write_acquisition(
         )
 
 
-def read_acquisition(file: h5py.File) -> tuple[Acquisition, NoiseModel | None, NDArray | None]:
-    """The acquisition, the noise model and the flags."""
+def read_acquisition(file: h5py.File) -> tuple[Acquisition, NoiseModel | None]:
     acquisition = Acquisition(
         Settings.model_validate_json(file["settings"][()]),
         Pointing(**read_arrays(file["pointing"]), **file["pointing"].attrs),  # type: ignore[arg-type]
         Hardware.model_validate_json(file["hardware"][()]),
     )
     noise = NoiseModel(**read_arrays(file["noise"])) if "noise" in file else None
-    return acquisition, noise, file["flags"][()] if "flags" in file else None
+    return acquisition, noise

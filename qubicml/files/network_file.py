@@ -56,12 +56,12 @@ def load_network(
 ) -> Network:
     """A saved network. If it had modules of your own, give the same `chain` and `choices` again."""
     with hdf5.opening(path, "network", VERSION) as file:
-        acquisition, noise, flags = hdf5.read_acquisition(file)
+        acquisition, noise = hdf5.read_acquisition(file)
         network = Network(
             acquisition,
             file.attrs["form"],
             noise=noise,
-            valid=None if flags is None else flags == 0,
+            valid=file["flags"][()] == 0 if "flags" in file else None,
             prior=Prior(**hdf5.read_arrays(file["prior"])) if "prior" in file else None,
             chain=chain,
             train=False,

@@ -1,31 +1,51 @@
 """Observation files, and the bare timelines that they are imported from."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from numpy.typing import DTypeLike, NDArray
 
 from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError, reading
 from qubicml.files.hdf5 import creating, opening, read_acquisition, write_acquisition
-from qubicml.observation import Observation
-from qubicml.settings import Settings
+from qubicml.noise.model import NoiseModel
+from qubicml.observation import Observation, checked_floats
 
 VERSION = 1
+
+
+@contextmanager
+def creating_observation(
+    path: str | PathLike,
+    acquisition: Acquisition,
+    noise: NoiseModel | None,
+    valid: NDArray | None,
+    seed: int | None,
+    dtype: DTypeLike,
+    overwrite: bool,
+) -> Iterator[h5py.Dataset]:
+    """The timelines of a new file, to be filled."""
+    with creating(path, "observation", VERSION, overwrite) as file:
+        write_acquisition(file, acquisition, noise, valid)
+        if seed is not None:
+            file.attrs["noise_seed"] = str(seed)
+        tod = file.create_dataset("tod", acquisition.tod_shape, dtype)
+        tod.attrs["unit"] = "W"
+        yield tod
 
 
 def write_observation(
     path: str | PathLike, observation: Observation, overwrite: bool = False
 ) -> None:
-    with creating(path, "observation", VERSION, overwrite) as file:
-        write_acquisition(file, observation.acquisition, observation.noise, observation.valid)
-        file["tod"] = observation.tod
-        file["tod"].attrs["unit"] = "W"
-        if observation.seed is not None:
-            file.attrs["noise_seed"] = str(observation.seed)
+    about = observation.acquisition, observation.noise, observation.valid, observation.seed
+    with creating_observation(path, *about, observation.tod.dtype, overwrite) as tod:
+        tod[...] = observation.tod
 
 
 def import_timelines(path: str | PathLike, acquisition: Acquisition) -> Observation:
@@ -48,15 +68,43 @@ def _read_timelines(path: Path) -> tuple[NDArray, NDArray | None]:
         return file["tod"][()], file["flags"][()] if "flags" in file else None
 
 
-def read_observation_settings(path: str | PathLike) -> Settings:
+@dataclass(frozen=True)
+class StoredObservation:
+    """An observation whose timelines stay in their file until they are read."""
+
+    path: str | PathLike
+    acquisition: Acquisition
+    noise: NoiseModel | None
+    seed: int | None
+    precision: torch.dtype
+
+    def read(self, start: int, stop: int) -> tuple[NDArray, NDArray | None]:
+        """The timelines and the flags of these samples."""
+        with opening(self.path, "observation", VERSION) as file:
+            # A whole read takes any shape, which `from_timelines` then judges.
+            whole = (start, stop) == (0, len(self.acquisition.pointing))
+            if not whole and file["tod"].shape != self.acquisition.tod_shape:
+                raise InputError(f"its timelines are not of shape {self.acquisition.tod_shape}")
+            part = () if whole else np.s_[..., start:stop]
+            return checked_floats(file["tod"][part]), file["flags"][
+                part
+            ] if "flags" in file else None
+
+    def load(self) -> Observation:
+        acquisition, samples = self.acquisition, len(self.acquisition.pointing)
+        timelines = self.read(0, samples)
+        # The timelines are checked again, since users edit them in place.
+        with reading(self.path, "an observation"):
+            observation = Observation.from_timelines(acquisition, *timelines)
+        return replace(observation, noise=self.noise, seed=self.seed)
+
+
+def open_observation(path: str | PathLike) -> StoredObservation:
     with opening(path, "observation", VERSION) as file:
-        return Settings.model_validate_json(file["settings"][()])
+        seed = int(file.attrs["noise_seed"]) if "noise_seed" in file.attrs else None
+        precision = torch.float32 if file["tod"].dtype.itemsize == 4 else torch.float64
+        return StoredObservation(path, *read_acquisition(file), seed, precision)
 
 
 def read_observation(path: str | PathLike) -> Observation:
-    with opening(path, "observation", VERSION) as file:
-        acquisition, noise, flags = read_acquisition(file)
-        seed = int(file.attrs["noise_seed"]) if "noise_seed" in file.attrs else None
-        # The timelines are checked again, since users edit them in place.
-        observation = Observation.from_timelines(acquisition, file["tod"][()], flags)
-        return replace(observation, noise=noise, seed=seed)
+    return open_observation(path).load()

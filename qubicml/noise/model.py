@@ -1,6 +1,8 @@
 """The noise of the timelines, and draws from it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -72,6 +74,10 @@ class NoiseModel:
             map(np.array_equal, self.arrays().values(), other.arrays().values())
         )
 
+    @property
+    def correlated(self) -> bool:
+        return bool(self.knee.any() or self.common_knee.any())
+
     def white(self) -> "NoiseModel":
         """Without the drifts and the common mode."""
         return NoiseModel(
@@ -87,37 +93,44 @@ class NoiseModel:
             raise InputError(
                 "the noise is zero for some detectors only, which no weights can express"
             )
-        if not (self.knee.any() or self.common_knee.any()):
+        if not self.correlated:
             return WhiteWeights(space, self.sigma, valid)
         timing = {"period": acquisition.pointing.period, "starts": acquisition.pointing.scan_starts}
         return CorrelatedWeights(space, valid=valid, **self.arrays(), **timing)  # type: ignore[arg-type]
 
     def draw(self, acquisition: Acquisition, seed: Any = None) -> NDArray:
         """Noise in W as (focal plane, detector, sample), in float32. Scans are independent."""
-        out = np.empty(acquisition.tod_shape, np.float32)
+        detectors = acquisition.tod_shape[1]
+        return np.array([values for _, values in self.blocks(acquisition, seed, detectors)])
+
+    def blocks(
+        self, acquisition: Acquisition, seed: Any, rows: int
+    ) -> Iterator[tuple[tuple, NDArray]]:
+        """The same noise for `rows` detectors at a time, each with its place in the timelines."""
         edges = acquisition.timeline_space.scan_edges(acquisition.pointing.scan_starts)
-        period, detectors = acquisition.pointing.period, out.shape[1]
+        period, (planes, detectors, samples) = acquisition.pointing.period, acquisition.tod_shape
 
         def red(generator: np.random.Generator, knee: float, slope: float) -> NDArray | float:
             scans = (_red_noise(generator, b - a, period, knee, slope) for a, b in pairwise(edges))
             return np.concatenate(list(scans)) if knee else 0.0
 
-        # Each detector has a stream of its own, so the result does not depend on the threads.
-        for plane, generator in enumerate(np.random.default_rng(seed).spawn(len(out))):
+        def fill(own: NDArray, plane: int, streams: list, common: Any, out: NDArray) -> None:
+            for row in own:
+                at, white = (plane, row), streams[row].standard_normal(samples, np.float32)
+                drifting = white + red(streams[row], self.knee[at], self.slope[at])
+                out[row % rows] = self.sigma[at] * drifting + self.coupling[at] * common
+
+        # Each detector has a stream of its own, so the result depends on neither threads nor rows.
+        for plane, generator in enumerate(np.random.default_rng(seed).spawn(planes)):
             streams = generator.spawn(detectors)
             common = red(generator, self.common_knee[plane], self.common_slope[plane])
-
-            def fill(
-                rows: NDArray, plane: int = plane, streams: list = streams, common: Any = common
-            ) -> None:
-                for row in rows:
-                    at = plane, row
-                    white = streams[row].standard_normal(out.shape[-1], np.float32)
-                    own = white + red(streams[row], self.knee[at], self.slope[at])
-                    out[at] = self.sigma[at] * own + self.coupling[at] * common
-
-            in_threads(fill, np.arange(detectors))
-        return out
+            for first in range(0, detectors, rows):
+                block = np.arange(first, min(first + rows, detectors))
+                out = np.empty((len(block), samples), np.float32)
+                in_threads(
+                    partial(fill, plane=plane, streams=streams, common=common, out=out), block
+                )
+                yield (plane, slice(first, first + rows)), out
 
 
 def _red_noise(

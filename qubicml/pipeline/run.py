@@ -20,7 +20,6 @@ from qubicml.errors import InputError
 from qubicml.files.atomic import TEMPORARY
 from qubicml.files.calibration import load_hardware
 from qubicml.files.healpix_fits import write_skies
-from qubicml.files.observation_file import read_observation_settings
 from qubicml.pipeline.ledger import Ledger, write_text
 from qubicml.pipeline.simulating import simulate
 from qubicml.settings import Settings
@@ -54,7 +53,8 @@ def run(
         **{name: {"seed": settings.run.seed} for name, seed in seeds.items() if seed is None}
     )
     folder, chosen = Path(folder), settings.run
-    observed = read_observation_settings(chosen.observation) if chosen.observation else settings
+    stored = chosen.observation and qubicml.open_observation(chosen.observation)
+    observed = stored.acquisition.settings if stored else settings
     require_cleanable(observed, chosen.external)
     require_bins(observed.sky.nside, chosen.ell_min, chosen.bin_width)
     if any((band.map is None) != (chosen.observation is None) for band in chosen.external):

@@ -1,0 +1,66 @@
+"""What a job will need of memory, estimated before any is taken."""
+
+import resource
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from qubicml.errors import InputError
+from qubicml.settings import Settings
+
+GIB = 2**30
+BASE_BYTES = 0.45 * GIB  # the libraries
+COARSE_BYTES = 0.3 * GIB  # for each focal plane, when its lattice is as large as allowed
+POINTING_BYTES = 300  # a sample's angles and rotation, with their copies
+TIMELINE_BYTES = 16  # the copies of a reading that are alive at once
+SKY_SHARE = 0.1  # that the peaks reach from QUBIC's field
+SOLVER_VECTORS = 48
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def available() -> int:
+    """The machine's memory in bytes, or less if a container, a scheduler or ulimit says so."""
+    stated = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else ""
+    limits = resource.getrlimit(resource.RLIMIT_AS)[0], int(stated) if stated.isdigit() else 0
+    return min(limit for limit in (*limits, psutil.virtual_memory().total) if limit > 0)
+
+
+class Needs(NamedTuple):
+    """Bytes: whatever the length of the scan, and for each sample that is held."""
+
+    fixed: float
+    per_sample: float
+
+    @classmethod
+    def of(cls, settings: Settings, samples: int, detectors: int, peaks: int) -> "Needs":
+        instrument, sky = settings.instrument, settings.sky
+        values, pixels = instrument.maps * len(sky.stokes), 12 * sky.nside**2
+        per_pixel_seen = 8 * values * (SOLVER_VECTORS + 8 * values // instrument.planes)
+        per_pixel = SKY_SHARE * per_pixel_seen + 24 * values  # the second is the file of maps
+        several = instrument.maps > instrument.planes
+        fixed = BASE_BYTES + COARSE_BYTES * (instrument.planes if several else 0.5)
+        entries = instrument.sub_bands * peaks * (4 if sky.projection == "nearest" else 32)
+        return cls(
+            fixed + pixels * per_pixel + samples * POINTING_BYTES,
+            detectors * (instrument.planes * TIMELINE_BYTES + entries),
+        )
+
+    def total(self, samples: int) -> float:
+        return self.fixed + samples * self.per_sample
+
+    def samples_within(self, limit: float, least: int) -> int:
+        """How many samples can be held in `limit` bytes. Fewer than `least` is an error."""
+        samples = int((limit - self.fixed) // self.per_sample)
+        if samples < least:
+            advice = (
+                f"that holds {samples:,} samples at once: `qubicml simulate` and `reconstruct` "
+                "(observe_to_file, reconstruct_file) take longer scans in parts"
+                if samples > 0
+                else "lower sky.nside, instrument.maps or the length of the scan"
+            )
+            raise InputError(
+                f"this needs {self.total(least) / GIB:,.1f} GiB of memory and has "
+                f"{limit / GIB:.1f} GiB; {advice}"
+            )
+        return samples

@@ -1,0 +1,187 @@
+"""Batches, parts, ranks and the GPU kernel all give what one pass in memory gives."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from conftest import make_acquisition, random_sky, relative_error
+from typer.testing import CliRunner
+
+import qubicml
+from qubicml.cli import app
+from qubicml.streaming.spans import cut
+
+BIN = Path(sys.executable).parent
+FAST = {"period_s": 0.0064, "pointings": 900}
+BANDS = {"config": "FI", "type": "DB", "sub_bands": 4, "maps": 4}
+CASES = {
+    "white": {},
+    "lag": {"scan": FAST},
+    "bands": {"instrument": BANDS, "scan": {"pointings": 900}, "sky": {"nside": 16}},
+    "drifts": {"scan": FAST | {"pointings": 200, "scans": 5, "gap_s": 9}, "noise": {"knee_hz": 1}},
+    "bilinear": {"sky": {"projection": "bilinear", "stokes": "I"}},
+}
+
+
+def memory_for(acquisition, samples):
+    return acquisition.needs.total(samples) / 2**30
+
+
+def difference(found, expected):
+    patch = expected.patch
+    assert np.array_equal(found.patch, patch)
+    return relative_error(*(x.sky.swapaxes(1, 2)[patch] for x in (found, expected)))
+
+
+@pytest.mark.parametrize("case", ["white", "bands", "bilinear"])
+@pytest.mark.parametrize("mask", [None, "samples", "all"])
+def test_a_batch_gives_each_members_pass(case, mask):
+    acquisition, generator = make_acquisition(15, **CASES[case]), torch.Generator().manual_seed(0)
+    chain, space = acquisition.operator(), acquisition.timeline_space
+    shapes = {None: None, "samples": space.shape[-1:], "all": space.shape}
+    valid = mask and torch.rand(shapes[mask], generator=generator) < 0.7
+    weights = qubicml.WhiteWeights(space, 1e-18, valid)
+    skies = torch.randn(19, *chain.input_space.shape, generator=generator)
+    timelines = torch.stack([chain(sky) for sky in skies])
+    assert relative_error(chain(skies), timelines) < 1e-6
+    expected = torch.stack([chain.T(weights(x)) for x in timelines])
+    assert relative_error(chain.T(weights(timelines)), expected) < 1e-6
+    assert relative_error((chain.T @ weights @ chain)(skies), expected) < 1e-5
+
+
+def test_many_observations_give_their_own_maps(small, small_network, tmp_path):
+    observations = [qubicml.observe(small, random_sky(small, n), seed=n) for n in range(7)]
+    flagged = qubicml.Observation.from_timelines(small, observations[5].tod, np.arange(600) < 50)
+    observations[5] = flagged
+    expected = [small_network.reconstruct(observation) for observation in observations]
+    for found, wanted in zip(small_network.reconstruct_many(observations), expected, strict=True):
+        assert difference(found, wanted) < 1e-5 and found.status is qubicml.Status.CONVERGED
+
+    paths = [str(tmp_path / f"{number}.h5") for number in range(7)]
+    for path, observation in zip(paths, observations, strict=True):
+        qubicml.write_observation(path, observation)
+    qubicml.save_network(tmp_path / "network", small_network)
+    options = ["--network", str(tmp_path / "network"), "-o", str(tmp_path / "maps")]
+    assert CliRunner().invoke(app, ["batch", *paths, *options]).exit_code == 0
+    found = qubicml.read_maps(tmp_path / "maps" / "3.fits").sky[0, :, expected[3].patch[0]]
+    assert relative_error(found, expected[3].sky[0, :, expected[3].patch[0]]) < 1e-5
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_parts_give_the_same_timelines_and_maps(case, tmp_path):
+    acquisition = make_acquisition(4, **CASES[case])
+    sky, path = random_sky(acquisition), tmp_path / "obs.h5"
+    observation = qubicml.observe(acquisition, sky, presmoothed=True, seed=3)
+    memory = memory_for(acquisition, 130)
+    qubicml.observe_to_file(path, acquisition, sky, presmoothed=True, seed=3, memory_gib=memory)
+    assert relative_error(qubicml.read_observation(path).tod, observation.tod) < 1e-7
+
+    whole = qubicml.reconstruct(observation)
+    parts = qubicml.reconstruct_file(path, memory_gib=memory_for(acquisition, 260))
+    assert difference(parts, whole) < 1e-5
+    assert relative_error(parts.coverage, whole.coverage) < 1e-5
+    assert relative_error(*(x.sigma.swapaxes(1, 2)[x.patch] for x in (parts, whole))) < 1e-2
+
+
+def test_parts_with_flags_a_dead_detector_a_prior_and_pcg(tmp_path):
+    acquisition, path = make_acquisition(4, scan=FAST), tmp_path / "obs.h5"
+    sky = random_sky(acquisition)
+    qubicml.observe_to_file(path, acquisition, sky, presmoothed=True, seed=0)
+    with h5py.File(path, "r+") as file:
+        file["tod"][0, 3], file["tod"][0, 5, 100:400], file["tod"][0, 7, :300] = 1e-18, np.nan, 0
+    prior = qubicml.external_prior(acquisition, sky, 30)
+    observation, memory = qubicml.read_observation(path), memory_for(acquisition, 200)
+    for method in "network", "pcg":
+        whole = qubicml.reconstruct(observation, method, prior=prior)
+        parts = qubicml.reconstruct_file(path, method, prior=prior, memory_gib=memory)
+        assert difference(parts, whole) < 1e-5
+        assert parts.coverage.sum() == pytest.approx(whole.coverage.sum())
+
+
+def test_spans_cover_the_scan_once_and_keep_scans_that_fit():
+    acquisition = make_acquisition(50, **CASES["drifts"])
+    for most, ranks, keep in (100, 1, False), (333, 4, False), (450, 1, True), (150, 3, True):
+        spans = cut(acquisition, most, ranks, keep)
+        assert [x.start for x in spans] == [0, *(x.stop for x in spans[:-1])]
+        assert spans[-1].stop == 1000 and max(x.stop - x.first for x in spans) <= most
+    assert [x.start for x in cut(acquisition, 450, 1, True)] == [0, 400, 800]
+
+
+def test_too_little_memory_is_refused_with_what_would_do(small, small_observation, tmp_path):
+    qubicml.write_observation(tmp_path / "obs.h5", small_observation)
+    with pytest.raises(qubicml.InputError, match=r"needs 0.\d GiB of memory and has 0.1"):
+        qubicml.reconstruct_file(tmp_path / "obs.h5", memory_gib=0.1)
+
+
+def mpiexec(*arguments):
+    command = [BIN / "mpiexec", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_give_one_ranks_map(ranks, tmp_path):
+    acquisition, path = make_acquisition(4, scan=FAST), tmp_path / "obs.h5"
+    observation = qubicml.observe(acquisition, random_sky(acquisition), presmoothed=True, seed=1)
+    qubicml.write_observation(path, observation)
+    whole = qubicml.reconstruct(observation)
+    done = mpiexec("-n", ranks, BIN / "qubicml", "reconstruct", path, "-o", tmp_path / "maps.fits")
+    assert done.returncode == 0 and done.stdout.count("converged") == 1, done.stderr
+    found, patch = qubicml.read_maps(tmp_path / "maps.fits").sky, whole.patch[0]
+    assert relative_error(found[..., patch], whole.sky[..., patch]) < 1e-5
+
+
+def test_ranks_simulate_one_ranks_timelines(small, tmp_path):
+    qubicml.write_observation(tmp_path / "a.h5", qubicml.observe(small, random_sky(small), seed=4))
+    script = (
+        "import numpy, qubicml; from conftest import random_sky;"
+        f"scan = qubicml.open_observation({str(tmp_path / 'a.h5')!r}).acquisition;"
+        f"qubicml.observe_to_file({str(tmp_path / 'b.h5')!r}, scan, random_sky(scan), seed=4)"
+    )
+    done = mpiexec("-n", 2, "-wdir", Path(__file__).parent, sys.executable, "-c", script)
+    assert done.returncode == 0, done.stderr
+    assert relative_error(*(qubicml.read_observation(x).tod for x in tmp_path.iterdir())) < 1e-7
+
+
+def test_a_failing_rank_ends_the_job_with_its_message(small_observation, tmp_path):
+    qubicml.write_observation(tmp_path / "obs.h5", small_observation)
+    good, bad = (
+        ["-n", 1, BIN / "qubicml", "reconstruct", tmp_path / name, "-o", tmp_path / "maps.fits"]
+        for name in ("obs.h5", "lost.h5")
+    )
+    done = mpiexec(*good, ":", *bad)
+    assert done.returncode and "lost.h5: no such file" in done.stderr
+    assert "Traceback" not in done.stderr and not (tmp_path / "maps.fits").exists()
+
+
+def on_the_gpu():
+    """Every kind of pass, against the CPU's."""
+    for case in "bands", "bilinear":
+        sections = CASES[case] | {"scan": {"pointings": 5}}
+        chain = make_acquisition(120, **sections).operator()
+        valid = np.random.default_rng(0).random(chain.output_space.shape) < 0.7
+        weights = qubicml.WhiteWeights(chain.output_space, 1e-18, valid)
+        sky, results = torch.rand(chain.input_space.shape), []
+        for device in "cpu", "cuda":
+            qubicml.set_device(device)
+            tod = chain(sky)
+            results.append([tod, chain.T(tod * 1e36), (chain.T @ weights @ chain)(sky)])
+        assert max(map(relative_error, *results)) < 1e-5
+
+
+def test_the_gpu_kernel_in_the_simulator():
+    subprocess.run(
+        [sys.executable, "-c", "import test_scale; test_scale.on_the_gpu()"],
+        env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
+        cwd=Path(__file__).parent,
+        check=True,
+    )
+
+
+def test_a_missing_gpu_is_named():
+    with pytest.raises(ValueError, match="cpu or cuda"):
+        qubicml.set_device("gpu")
