@@ -16,7 +16,7 @@ from operators.peak_table import VISIT_DETECTORS, PeakTable
 # Entries handled together: few enough that their pixels stay in the first-level cache.
 TILE_ENTRIES = 288
 # Sums move to float64 after this many hits on the average pixel, so long scans lose no precision.
-HITS_BETWEEN_FLUSHES = 2048
+HITS_BETWEEN_FLUSHES = 256
 # Fewer members than this are quicker one by one.
 LEAST_BATCH = 4
 GPU_THREADS = 128
@@ -66,7 +66,7 @@ class Pass(NamedTuple):
             return None
         return sums[0] if len(sums) == 1 else np.concatenate(sums)[:members]
 
-    def _zeros(self, *shape: int, dtype: DTypeLike = None) -> NDArray:
+    def _zeros(self, *shape: int, dtype: DTypeLike | None = None) -> NDArray:
         layers = self.rows.layers.max() + 1
         return aligned_zeros((layers, len(self.table.pixels), *shape), dtype or self.read.dtype)
 

@@ -149,7 +149,9 @@ class Readout:
         if data.shape[1] == 1 and np.isin(data, (0, 1)).all() and data.any():
             return by_place[data[0, 0, by_place] > 0], nothing
         whole = np.broadcast_to(data, (1, *self.timeline_shape[1:]))
-        return self.table.samples, np.require(whole if data.shape[1] == 1 else data, dtype, "CW")
+        return self.table.samples, np.require(
+            whole if data.shape[1] == 1 else data, dtype, ["C", "W"]
+        )
 
 
 def _mix(matrix: NDArray, skies: Tensor) -> Tensor:

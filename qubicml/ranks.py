@@ -22,9 +22,10 @@ class Ranks:
 
     def __init__(self, communicator: Any = None) -> None:
         self.communicator = communicator
-        self.rank, self.size = (communicator.rank, communicator.size) if communicator else (0, 1)
+        self.rank: int = communicator.rank if communicator else 0
+        self.size: int = communicator.size if communicator else 1
 
-    def from_leader(self, value: Result) -> Result:
+    def from_leader(self, value: Any) -> Any:
         return self.communicator.bcast(value) if self.communicator else value
 
     def gather(self, value: Result) -> list[Result]:

@@ -100,7 +100,7 @@ class PatchBaseline(Baseline):
                 left = np.array([wiener(sky) for sky in combined]) - true
                 errors.append(np.square(left[:, 1:, self.patch.deep]).mean())
             for place, wiener in enumerate(self.wieners):
-                wiener.gains *= int(place == np.argmin(errors))
+                wiener.get_buffer("gains").mul_(int(place == np.argmin(errors)))
         super().start(maps, cmb)
 
     def estimate(self, maps: NDArray) -> NDArray:

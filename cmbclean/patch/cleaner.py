@@ -84,7 +84,7 @@ class PatchCleaner(Cleaner):
         maps = self.patch.select(maps) if hasattr(maps, "sky") else np.asarray(maps)
         if maps.shape != self.patch.sigma.shape or missing(maps).any():
             raise InputError(f"the model takes finite maps of shape {self.patch.sigma.shape}")
-        visit = callback and (lambda _: callback())
+        visit = (lambda _: callback()) if callback else None
         posterior = summarise(self.predictions(maps, draws, seed), visit=visit)
         ratios = self._contrast(maps) / self.greatest_contrast.cpu().numpy()
         posterior.doubts = [

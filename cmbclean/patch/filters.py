@@ -28,7 +28,7 @@ class HarmonicFilter(nn.Module):
     def inputs(self, maps: NDArray) -> NDArray:
         """(band + 1, TEB, coefficient)."""
         alm = self.modes.analyse(maps * self.weights)
-        return np.concatenate([alm, alm[:1, :1] * np.float32([[0], [1], [0]])])
+        return np.concatenate([alm, alm[:1, :1] * np.array([[0], [1], [0]], "f4")])
 
     def fit(self, skies: NDArray, cmb: NDArray) -> None:
         """The gains of least squared error over these skies: a Wiener filter of all the bands."""
@@ -51,4 +51,4 @@ class HarmonicFilter(nn.Module):
 
 
 def _temperature(sky: NDArray) -> NDArray:
-    return sky * np.float32([[1], [0], [0]])
+    return sky * np.array([[1], [0], [0]], "f4")

@@ -49,11 +49,11 @@ class InstrumentSource(PatchSource):
 
     @cached_property
     def half_networks(self) -> list[Network]:
-        whole, shape = self.network, self.acquisition.tod_shape
-        valid = np.ones(shape, bool) if whole.valid is None else whole.valid
+        whole, samples = self.network, len(self.acquisition.pointing)
+        valid = True if whole.valid is None else whole.valid
         networks = [
             Network(self.acquisition, noise=whole.noise, valid=valid & mask, train=False)
-            for mask in half_masks(shape[-1])
+            for mask in half_masks(samples)
         ]
         if not all(half.graph.solved[:, self.places[self.patch.deep]].all() for half in networks):
             raise InputError("half of the data does not solve the whole patch: scan it for longer")

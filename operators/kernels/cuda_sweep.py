@@ -21,7 +21,7 @@ def cuda_sweep(
     """`rows` holds the arrays of `Rows` but `mixing`. `sky` and `sums` are (layer, pixel, 3)."""
     pixels, shares, pole, plate, basis, weights, layers = rows
     detectors = max(read_gains.shape[1], write_gains.shape[1])
-    place, d = divmod(cuda.grid(1), detectors)  # type: ignore[call-arg, misc]
+    place, d = divmod(cuda.grid(1), detectors)  # type: ignore[call-arg]
     if place >= len(samples):
         return
     t, peaks, value = samples[place], pixels.shape[2] // detectors, 0.0
@@ -36,7 +36,7 @@ def cuda_sweep(
                 for stokes in range(3):
                     if writing:
                         where = layers[band], cell, stokes
-                        cuda.atomic.add(sums, where, gain * response[stokes] * value)  # type: ignore[call-arg, misc]
+                        cuda.atomic.add(sums, where, gain * response[stokes] * value)
                     else:
                         value += gain * response[stokes] * sky[layers[band], cell, stokes]
         if not write_gains.size:

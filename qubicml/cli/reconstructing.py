@@ -165,7 +165,7 @@ def reconstruct(
             if network:
                 chosen = qubicml.load_network(network)
             else:
-                kind = (form or Form.unbiased).value
+                kind: Any = (form or Form.unbiased).value
                 chosen = qubicml.network_for(observation, kind, known, estimate_noise)
             chosen.solver = solver
             stage("solving")

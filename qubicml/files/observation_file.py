@@ -86,9 +86,8 @@ class StoredObservation:
             if not whole and file["tod"].shape != self.acquisition.tod_shape:
                 raise InputError(f"its timelines are not of shape {self.acquisition.tod_shape}")
             part = () if whole else np.s_[..., start:stop]
-            return checked_floats(file["tod"][part]), file["flags"][
-                part
-            ] if "flags" in file else None
+            flags = file["flags"][part] if "flags" in file else None
+            return checked_floats(file["tod"][part]), flags
 
     def load(self) -> Observation:
         acquisition, samples = self.acquisition, len(self.acquisition.pointing)

@@ -63,7 +63,7 @@ class Ledger:
 
         `inputs` are JSON, in which a path stands for its contents. `make` is given their hash.
         """
-        text = json.dumps([self.about["versions"]["qubicml"], inputs], default=digest)  # type: ignore[index]
+        text = json.dumps([self.about["versions"]["qubicml"], inputs], default=digest)
         fingerprint, known = hashlib.sha256(text.encode()).hexdigest(), self.stages.get(name, {})
 
         def written() -> dict[str, Any]:

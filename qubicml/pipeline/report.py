@@ -4,7 +4,7 @@ import json
 from base64 import b64encode
 from importlib.resources import files
 from io import BytesIO
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
@@ -44,8 +44,8 @@ def report(run: "Run") -> str:
     else:
         residuals = np.subtract(*run.halves) / 2
 
-    def by_stokes(stack: object, columns: list[str]) -> Figure:
-        return figures.map_grid(patch, np.swapaxes(stack, 0, 1), "IQU", columns)  # type: ignore[type-var]
+    def by_stokes(stack: Any, columns: list[str]) -> Figure:
+        return figures.map_grid(patch, np.swapaxes(stack, 0, 1), "IQU", columns)
 
     drawn = {
         "coverage": figures.map_grid(patch, [maps.coverage[:, patch.pixels]], [""], bands, "s"),

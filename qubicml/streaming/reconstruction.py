@@ -28,7 +28,7 @@ from qubicml.streaming.spans import cut, samples_at_once
 
 
 class SummedMatrix(NormalMatrix):
-    """A, where `total` adds up a method of every rank's `Share`. `like` is the graph of any part."""
+    """A, where `total` adds up a method of every rank's `Share`. `like` is any part's graph."""
 
     def __init__(
         self,
