@@ -17,8 +17,10 @@ from cmbclean.settings import Schedule
 from cmbclean.skies.simulator import Skies, Source
 from cmbclean.training import Progress, Trainer
 from qubicml.errors import InputError
+from qubicml.memory import require_memory
 
 CALIBRATION_DRAWS = 8
+START_COPIES = 10  # of each sky's maps, while the linear solution is fitted
 
 
 def torch_device(name: str) -> torch.device:
@@ -58,7 +60,9 @@ class Cleaner(nn.Module):
         """An untrained cleaner of the same shape."""
         raise NotImplementedError
 
-    def read(self, paths: Sequence[Path], fwhm_deg: Any = None, unit: Any = None) -> NDArray:
+    def read(
+        self, paths: Sequence[Path], fwhm_deg: Any = None, unit: Any = None, mask: Any = None
+    ) -> NDArray:
         """FITS files as the maps that `clean` takes."""
         raise NotImplementedError
 
@@ -95,6 +99,13 @@ class Cleaner(nn.Module):
         callback: Callable[[Progress], None] | None = None,
     ) -> Self:
         """Train for at most `minutes`, from `checkpoint` if it exists, and then calibrate."""
+        schedule = self.schedule
+        held = max(START_COPIES * schedule.start_skies, 3 * schedule.calibration_skies)
+        held += schedule.validation_skies + schedule.skies * (not schedule.fresh)
+        require_memory(
+            held * source.draw(1, "training").maps.nbytes,
+            "lower nside, or the training's start_skies, calibration_skies and skies",
+        )
         trainer = None
         if self.method.random_layers:
             trainer = Trainer(self.method, source, self.schedule, self.describe())

@@ -75,6 +75,9 @@ def apply(
         Option(metavar="DEGREES", help="The maps' beam: one, or one for each with commas between."),
     ] = None,
     unit: Unit = None,
+    mask: Annotated[
+        Path | None, Option(help="Zero on sources to leave out, up to 5% of the sky.")
+    ] = None,
     draws: Annotated[int, Option(min=1, help="Of the network's weights.")] = 1000,
     seed: Annotated[int, Option(min=0, help="For the draws.")] = 0,
     plot: Annotated[Path | None, Option(help="Draw the whole sky's posterior here.")] = None,
@@ -82,7 +85,7 @@ def apply(
     overwrite: Overwrite = False,
 ) -> None:
     """Clean maps, and write the CMB's posterior mean and standard deviation."""
-    check_outputs([output, plot], [*maps, Path(model)], overwrite)
+    check_outputs([output, plot], [*maps, Path(model), mask], overwrite)
     try:
         beams = fwhm and [float(beam) for beam in fwhm.split(",")]
     except ValueError:
@@ -92,7 +95,7 @@ def apply(
         cleaner = cmbclean.load(model, device)
         if plot and cleaner.kind != cmbclean.WholeSkyCleaner.kind:
             raise InputError("--plot draws the whole sky; qubicml run's report draws a patch")
-        bands = cleaner.read(maps, beams or None, unit and unit.split(","))
+        bands = cleaner.read(maps, beams or None, unit and unit.split(","), mask)
         posterior = cleaner.clean(bands, draws, seed, lambda: stage("drawing"))
     cmbclean.write_posterior(output, posterior, cleaner, overwrite)
     print(f"{output}: nside {cleaner.nside}, {cleaner.fwhm_deg:.3g}° beam, {posterior}")

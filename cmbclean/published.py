@@ -1,6 +1,7 @@
 """Maps as missions publish them, brought to a model's unit, ordering, resolution and beam."""
 
 from collections.abc import Sequence
+from math import isqrt
 from os import PathLike
 from typing import Any
 
@@ -11,7 +12,7 @@ from cmbclean.holes import filled
 from cmbclean.settings import Survey
 from cmbclean.sphere import Sphere, beam_window, pixel_window
 from qubicml.errors import InputError, reading
-from qubicml.files.sky_file import healpix_table, read_sky, stated_frequency
+from qubicml.files.sky_file import healpix_table, read_mask, read_sky, stated_frequency
 from qubicml.units import missing
 
 MAX_SHARPENING = 2  # of the highest multipole
@@ -56,11 +57,16 @@ def to_resolution(sky: Any, fwhm_deg: float, survey: Survey) -> NDArray:
 
 
 def read_bands(
-    paths: Sequence[str | PathLike], survey: Survey, fwhm_deg: Any, unit: Any = None
+    paths: Sequence[str | PathLike],
+    survey: Survey,
+    fwhm_deg: Any,
+    unit: Any = None,
+    mask: Any = None,
 ) -> NDArray:
     """FITS maps in the survey's order of bands, as (band, pixel) for its cleaner.
 
     `fwhm_deg` is their beam, and `unit` serves where a header states none: one, or one for each.
+    `mask` is a file whose zeros become holes.
     """
     require_bands(len(paths), survey)
     for name, given in ("beams", fwhm_deg), ("units", unit):
@@ -79,6 +85,8 @@ def read_bands(
 
     def read(path: str | PathLike, frequency: float, beam: float, fallback: Any) -> NDArray:
         temperature = read_sky(path, unit=fallback, frequency_ghz=frequency)[0]
+        if mask:
+            temperature[~read_mask(mask, isqrt(len(temperature) // 12))] = np.nan
         with reading(path, "a HEALPix map"):
             return to_resolution(temperature, beam, survey)
 

@@ -59,11 +59,13 @@ class WholeSkyCleaner(Cleaner):
         self.familiarity.fit(skies.maps)
         self.spectra.fit(cleaned, skies.cmb)
 
-    def read(self, paths: Sequence[Path], fwhm_deg: Any = None, unit: Any = None) -> NDArray:
+    def read(
+        self, paths: Sequence[Path], fwhm_deg: Any = None, unit: Any = None, mask: Any = None
+    ) -> NDArray:
         require_bands(len(paths), self.survey)
         if fwhm_deg is None:
             raise InputError("give the maps' beam with --fwhm, in degrees")
-        return read_bands(paths, self.survey, fwhm_deg, unit)
+        return read_bands(paths, self.survey, fwhm_deg, unit, mask)
 
     def _checked(self, maps: Any) -> tuple[NDArray, NDArray]:
         """The maps with their holes filled, and the holes."""

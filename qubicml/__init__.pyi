@@ -57,7 +57,7 @@ from .files.observation_file import (
 )
 from .files.pointing_file import read_pointing as read_pointing
 from .files.settings_file import read_settings as read_settings
-from .files.sky_file import read_sky as read_sky
+from .files.sky_file import read_mask as read_mask, read_sky as read_sky
 from .fitting.calibration import calibrate as calibrate
 from .fitting.parameters import Parameter as Parameter
 from .fitting.plots import (

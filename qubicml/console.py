@@ -1,6 +1,8 @@
 """What the commands of both packages share: options, progress and the report of a failure."""
 
 import gc
+import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ from rich.console import Console
 from typer import Option, Typer
 
 from qubicml.errors import InputError
-from qubicml.files.atomic import require_writable
+from qubicml.files.atomic import require_writable, unfinished
 from qubicml.ranks import abort
 
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
@@ -31,10 +33,20 @@ def new_app(purpose: str) -> Typer:
     )
 
 
+def _stop(number: int, _: Any) -> None:
+    """End at once on Ctrl-C or a scheduler's SIGTERM. Libraries can swallow an exception."""
+    for temporary in list(unfinished):
+        temporary.unlink(missing_ok=True)
+    Console(file=sys.__stderr__).show_cursor()
+    os.write(2, b"error: interrupted; no file is left half written\n")
+    os._exit(128 + number)
+
+
 def run_app(app: Typer) -> None:
     """Run the command, and give any failure that is not a bug as one line."""
     # The many objects that torch makes on import live to the end: spare the collector the visits.
     gc.set_threshold(100_000)
+    earlier = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         app()
     except (ValueError, ArithmeticError, OSError, MemoryError) as error:
@@ -44,6 +56,8 @@ def run_app(app: Typer) -> None:
         sys.exit(1)
     finally:
         gc.freeze()
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ def reading(path: str | PathLike, what: str) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from None
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
-    except (OSError, ValueError, KeyError, IndexError, TypeError, EOFError) as error:
+    except Exception as error:  # a damaged file can make its library raise anything
         raise InputError(f"{path}: not readable as {what} ({error})") from error
 
 

@@ -1,6 +1,7 @@
 """What a job will need of memory, estimated before any is taken."""
 
 import resource
+from math import log2
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ POINTING_BYTES = 300  # a sample's angles and rotation, with their copies
 TIMELINE_BYTES = 16  # the copies of a reading that are alive at once
 SKY_SHARE = 0.1  # that the peaks reach from QUBIC's field
 SOLVER_VECTORS = 48
+SKY_COPIES, SKY_WORK = 4, 3  # maps alive while skies are smoothed: for each sky, and beside those
+PEAK_BYTES = 200  # a peak's angles, weight and axes, with their copies
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -24,6 +27,22 @@ def available() -> int:
     stated = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else ""
     limits = resource.getrlimit(resource.RLIMIT_AS)[0], int(stated) if stated.isdigit() else 0
     return min(limit for limit in (*limits, psutil.virtual_memory().total) if limit > 0)
+
+
+def require_memory(needed: float, advice: str, limit: float | None = None) -> None:
+    """Refuse `needed` bytes beyond `limit`, which is by default all that is available."""
+    limit = available() if limit is None else limit
+    if needed > limit:
+        raise InputError(
+            f"this needs {needed / GIB:,.1f} GiB of memory and has {limit / GIB:.1f} GiB; {advice}"
+        )
+
+
+def require_room_for_skies(nside: int, count: int) -> None:
+    """For drawing or smoothing `count` whole skies."""
+    per_pixel = 24 * (SKY_COPIES * count + SKY_WORK)
+    fitting = 2 ** int(log2(available() / (12 * per_pixel)) / 2)
+    require_memory(12 * nside**2 * per_pixel, f"{count} skies fit at nside {fitting}")
 
 
 class Needs(NamedTuple):
@@ -52,15 +71,12 @@ class Needs(NamedTuple):
     def samples_within(self, limit: float, least: int) -> int:
         """How many samples can be held in `limit` bytes. Fewer than `least` is an error."""
         samples = int((limit - self.fixed) // self.per_sample)
+        advice = (
+            f"that holds {samples:,} samples at once: `qubicml simulate` and `reconstruct` "
+            "(observe_to_file, reconstruct_file) take longer scans in parts"
+            if samples > 0
+            else "lower sky.nside, instrument.maps or the length of the scan"
+        )
         if samples < least:
-            advice = (
-                f"that holds {samples:,} samples at once: `qubicml simulate` and `reconstruct` "
-                "(observe_to_file, reconstruct_file) take longer scans in parts"
-                if samples > 0
-                else "lower sky.nside, instrument.maps or the length of the scan"
-            )
-            raise InputError(
-                f"this needs {self.total(least) / GIB:,.1f} GiB of memory and has "
-                f"{limit / GIB:.1f} GiB; {advice}"
-            )
+            require_memory(self.total(least), advice, limit)
         return samples

@@ -10,6 +10,7 @@ from operators.smoothing import PeakGaussian
 from operators.spaces import SkySpace
 from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError
+from qubicml.memory import require_room_for_skies
 from qubicml.noise.model import NoiseModel
 from qubicml.observation import Observation
 from qubicml.units import missing
@@ -59,6 +60,7 @@ def signal(acquisition: Acquisition, skies: NDArray) -> NDArray:
 def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:
     """What each sub-band sees, as (sub-band, stokes, pixel), NaN where the sky has no value."""
     space, count = acquisition.sky_space, len(acquisition.instrument.sub_bands)
+    require_room_for_skies(space.nside, count)
     skies = np.array(sky, dtype=float, ndmin=3)
     skies = skies[:, :1] if space.stokes == "I" and skies.shape[1] == 3 else skies
     allowed = sorted({1, space.bands or 1, count})

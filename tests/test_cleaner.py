@@ -152,6 +152,12 @@ def test_holes_stay_holes_and_zero_levels_do_not_matter(wmap, wmap_maps):
     assert np.nanmedian(np.abs(mean - whole)) < 0.2
 
 
+def test_a_mask_makes_holes(wmap, wmap_files, tmp_path):
+    healpy.write_map(tmp_path / "mask.fits", np.arange(12288) != 77, dtype=bool)
+    maps = wmap.read(wmap_files, 1, mask=tmp_path / "mask.fits")
+    assert list(np.flatnonzero(np.isnan(maps).any(0))) == [77]
+
+
 def test_drawn_maps_have_the_posteriors_width(wmap, wmap_maps):
     posterior = wmap.clean(wmap_maps, 20)
     pulls = (np.array(list(wmap.draws(wmap_maps, 20))) - posterior.mean) / posterior.sigma

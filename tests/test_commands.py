@@ -1,5 +1,3 @@
-import re
-import resource
 import subprocess
 import sys
 
@@ -131,48 +129,8 @@ def test_a_solve_that_does_not_converge_says_so(run, observed):
     assert "limit" in fits.getval("maps.fits", "STATUS", 1)
 
 
-def test_mistakes_get_one_line_and_lose_nothing(run, observed, tmp_path):
-    (tmp_path / "cut.h5").write_bytes((tmp_path / "obs.h5").read_bytes()[:5000])
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    causes = {
-        "reconstruct obs.h5 -o sky.fits": "sky.fits exists",
-        "reconstruct obs.h5 -o obs.h5 --overwrite": "is an input",
-        "simulate settings.toml --sky sky.fits -o sky.fits --overwrite": "is an input",
-        "reconstruct obs.h5 -o nowhere/maps.fits": "folder",
-        "reconstruct cut.h5 -o maps.fits": "cut.h5: .*truncated",
-        "reconstruct none.h5 -o maps.fits": "none.h5: no such file",
-        "reconstruct obs.h5 --network obs.h5 -o maps.fits": "not a qubicml network",
-        "reconstruct obs.h5 --prior sky.fits -o maps.fits": "--prior-noise",
-        "reconstruct obs.h5 --tolerance 5 -o maps.fits": "tolerance",
-        "simulate settings.toml --sky sky.fits --sky sky.fits -o new.h5": "give 1 of shape",
-        "import settings.toml --pointing obs.h5 --tod obs.h5 -o new.h5": "has no azimuth",
-    }
-    for command, cause in causes.items():
-        message, _ = run(*command.split())
-        assert re.fullmatch(f"error: .*{cause}.*", message), command
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-@pytest.mark.parametrize("command", ["reconstruct obs.h5", "simulate settings.toml --sky sky.fits"])
-def test_a_failed_write_leaves_the_earlier_result(observed, tmp_path, command):
-    (tmp_path / "result").write_text("earlier")
-    before = set(tmp_path.iterdir())
-    done = subprocess.run(
-        [sys.executable, "-m", "qubicml", *command.split(), "-o", "result", "--overwrite"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)),
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 1
-    assert (
-        done.stderr.startswith("error: result could not be written")
-        and done.stderr.count("\n") == 1
-    )
-    assert set(tmp_path.iterdir()) == before and (tmp_path / "result").read_text() == "earlier"
-
-
 def test_help_does_not_import_the_library():
-    script = "import sys, qubicml.cli; sys.exit('torch' in sys.modules)"
+    script = "import sys, qubicml.cli, cmbclean.cli; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

@@ -9,7 +9,10 @@ import torch
 from astropy import units
 from astropy.io import fits
 from conftest import ROOT, make_acquisition, random_sky, relative_error
+from hypothesis import given, strategies as st
+from torch.nn.utils import parameters_to_vector
 
+import cmbclean
 import qubicml
 from qubicml.files.atomic import replacing
 from qubicml.simulation import smooth
@@ -50,6 +53,36 @@ class TestSkyFiles:
             assert relative_error(qubicml.read_sky(path, 16)[1:], sky[1:]) < (
                 5e-3 if "equatorial" in path.name else 1e-6
             ), path.name
+
+    @given(
+        ordering=st.sampled_from(["RING", "NESTED", "NEST", "nested"]),
+        unit=st.sampled_from([("K_CMB", 1e6), ("mK", 1e3), ("muK", 1), ("Kcmb", 1e6)]),
+        convention=st.sampled_from(
+            [("POLCCONV", "COSMO"), ("POLCCONV", "iau"), ("POLCONV", "IAU")]
+        ),
+        marker=st.sampled_from([qubicml.UNSEEN, np.nan, np.inf, -9999]),
+        name=st.sampled_from(["sky.fits", "sky.fits.gz", "my sky.FIT"]),
+    )
+    def test_conventions_combine(self, tmp_path_factory, ordering, unit, convention, marker, name):
+        sky, path = np.arange(1.0, 145).reshape(3, 48), tmp_path_factory.mktemp("sky") / name
+        stored = sky / unit[1] * [[1], [1], [1 if convention[1] == "COSMO" else -1]]
+        stored[:, 5], sky[:, 5] = marker, np.nan
+        stored = stored if ordering == "RING" else stored[:, healpy.nest2ring(2, np.arange(48))]
+        keys = [("ORDERING", ordering), ("BAD_DATA", -9999), convention]
+        found = qubicml.read_sky(write_sky(path, stored, unit[0], extra_header=keys))
+        np.testing.assert_allclose(found, sky)
+
+    @pytest.mark.parametrize("key", ["ORDERING", "COORDSYS", "POLCCONV"])
+    def test_an_unknown_convention_is_not_guessed(self, tmp_path, sky, key):
+        with pytest.raises(qubicml.InputError, match=f"{key} is 'other'"):
+            qubicml.read_sky(write_sky(tmp_path / "a.fits", sky, extra_header=[(key, "other")]))
+
+    def test_a_mask_of_any_type_degrades_to_one_result(self, tmp_path):
+        kept = np.random.default_rng(0).random(3072) < 0.6
+        expected = healpy.reorder(kept.reshape(-1, 16).sum(1) > 8, n2r=True)
+        for number, mask in enumerate([kept, kept * np.uint8(1), kept * np.uint8(255), kept * 1.0]):
+            healpy.write_map(tmp_path / f"{number}.fits", mask, nest=True, dtype=mask.dtype)
+            assert np.array_equal(qubicml.read_mask(tmp_path / f"{number}.fits", 4), expected)
 
     def test_intensity_with_hits_is_unpolarised(self, tmp_path, sky):
         path = write_sky(
@@ -169,6 +202,29 @@ def test_version_1_files_open(tmp_path):
         file.attrs["format_version"] = 99
     with pytest.raises(qubicml.InputError, match="version 99 needs a newer"):
         qubicml.read_observation(tmp_path / "newer.h5")
+
+
+READERS = {
+    "observation_v1.h5": lambda path: qubicml.read_observation(path).tod,
+    "cleaner_v1.safetensors": lambda path: parameters_to_vector(cmbclean.load(path).parameters()),
+    "maps_v1.fits.gz": lambda path: qubicml.read_maps(path).sky,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+@given(place=st.floats(0, 0.99), cut=st.booleans())
+def test_a_damaged_file_is_named_or_reads_the_same(tmp_path_factory, name, place, cut):
+    stored, path = (STORED / name).read_bytes(), tmp_path_factory.mktemp("damaged") / name
+    path.write_bytes(stored)
+    if name.endswith(".h5"):  # as it is written today
+        qubicml.write_observation(path, qubicml.read_observation(path), overwrite=True)
+    expected, whole = READERS[name](path).tolist(), path.read_bytes()
+    start = int(place * len(whole))
+    path.write_bytes(whole[:start] + (b"" if cut else bytes(16) + whole[start + 16 :]))
+    try:
+        np.testing.assert_array_equal(READERS[name](path).tolist(), expected)
+    except qubicml.InputError as error:
+        assert name in str(error)
 
 
 def test_imported_timelines_with_no_noise_settings_have_theirs_estimated(

@@ -62,8 +62,12 @@ class PatchCleaner(Cleaner):
     def calibrate(self, skies: Skies, cleaned: NDArray) -> None:
         self.greatest_contrast.copy_(torch.as_tensor(self._contrast(skies.maps).max(0)))
 
-    def read(self, paths: Sequence[Path], fwhm_deg: Any = None, unit: Any = None) -> NDArray:
+    def read(
+        self, paths: Sequence[Path], fwhm_deg: Any = None, unit: Any = None, mask: Any = None
+    ) -> NDArray:
         """The instrument's MAPS.fits, then each external map. The model knows their beams."""
+        if mask:
+            raise InputError("a patch's model has its own pixels, and takes no mask")
         frequencies = (self.patch.shares @ self.patch.frequencies)[self.patch.own_bands :]
         units = np.resize(unit, len(paths)) if unit else [None] * len(paths)
         # A wrong number of maps is for `select` to name.

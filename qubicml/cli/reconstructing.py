@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from qubicml.files.observation_file import StoredObservation
 
 
+FixedPlate = Annotated[bool, Option("--fixed-plate", help="The plate really stood still.")]
+
+
 class Method(StrEnum):
     network = "network"
     pcg = "pcg"
@@ -73,6 +76,15 @@ def _suits_memory(stored: "StoredObservation") -> bool:
     return fits_whole(stored.acquisition) if white else fits_whole(stored.acquisition, 1)
 
 
+def _require_turning_plate(acquisition: "Acquisition", meant: bool) -> None:
+    angles = acquisition.pointing.angle_hwp
+    if acquisition.sky_space.stokes != "I" and angles.min() == angles.max() and not meant:
+        raise InputError(
+            f"the half-wave plate never turns: angle_hwp is {angles[0]:g}° throughout. If that is "
+            "so, --fixed-plate takes Q and U from the turning of the telescope alone"
+        )
+
+
 def _summary(output: Path, maps: "Maps") -> str:
     solved, seen = maps.solved_seen.sum(), (maps.coverage_seen > 0).sum()
     return (
@@ -110,6 +122,7 @@ def reconstruct(
     errors_file: Annotated[
         Path | None, Option("--errors", help="With --fit: write the maps' errors here.")
     ] = None,
+    fixed_plate: FixedPlate = False,
     unit: Unit = None,
     memory: Memory = None,
     device: Device = "cpu",
@@ -147,6 +160,7 @@ def reconstruct(
             with reading(fit_file, "a fit"):
                 stored = replace(stored, acquisition=fit.apply(stored.acquisition))
         acquisition = stored.acquisition
+        _require_turning_plate(acquisition, fixed_plate)
         limits = {"tolerance": tolerance, "max_passes": max_passes, "noise_share": tolerance and 0}
         solver = acquisition.settings.replace(
             solver={k: v for k, v in limits.items() if v is not None}
@@ -206,6 +220,7 @@ def batch(
         Path, Option("--output", "-o", help="A folder for NAME.fits of each NAME.h5.")
     ],
     network: Annotated[Path | None, Option(help="A saved network for this scan.")] = None,
+    fixed_plate: FixedPlate = False,
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
@@ -218,12 +233,13 @@ def batch(
     with stages(len(outputs)) as stage:
         qubicml.set_device(device)
         first, others = qubicml.read_observation(observation_files[0]), observation_files[1:]
+        _require_turning_plate(first.acquisition, fixed_plate)
         chosen = qubicml.load_network(network) if network else qubicml.network_for(first)
         every = chosen.reconstruct_many(chain([first], map(qubicml.read_observation, others)))
         for path, maps in zip(outputs, every, strict=True):
             stage(path.name)
             qubicml.write_maps(path, maps, overwrite)
-            print(_summary(path, maps))
+            print(_summary(path, maps), flush=True)
             failed += [str(path)] * maps.solution.failed
     if failed:
         print(f"error: not converged: {', '.join(failed)}", file=sys.stderr)

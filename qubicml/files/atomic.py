@@ -11,6 +11,8 @@ from qubicml.errors import InputError
 
 #: A pattern for the files that a killed writer leaves.
 TEMPORARY = f".{'[0-9a-f]' * 32}.*"
+#: This process's own, while they are being written.
+unfinished: set[Path] = set()
 
 
 def require_writable(path: str | PathLike, overwrite: bool) -> None:
@@ -30,6 +32,7 @@ def replacing(path: str | PathLike, overwrite: bool) -> Iterator[Path]:
     require_writable(path, overwrite)
     target = Path(path).resolve()
     temporary = target.with_name(f".{uuid4().hex}{target.suffix}")
+    unfinished.add(temporary)
     try:
         yield temporary
         with temporary.open("r+b") as file:
@@ -37,7 +40,8 @@ def replacing(path: str | PathLike, overwrite: bool) -> Iterator[Path]:
         require_writable(path, overwrite)
         temporary.replace(target)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else error
+        cause = os.strerror(error.errno) if error.errno else f"is the disk full? ({error})"
         raise InputError(f"{path} could not be written: {cause}") from error
     finally:
         temporary.unlink(missing_ok=True)
+        unfinished.discard(temporary)

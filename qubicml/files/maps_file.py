@@ -8,9 +8,9 @@ import numpy as np
 from astropy.io import fits
 from numpy.typing import NDArray
 
-from qubicml.errors import InputError, reading, require_version
+from qubicml.errors import InputError, require_version
 from qubicml.files.healpix_fits import STOKES_COLUMNS, Column, sky_table, write_tables
-from qubicml.files.sky_file import healpix_table, read_columns
+from qubicml.files.sky_file import opening_fits, read_columns
 from qubicml.maps import Maps
 from qubicml.units import UNSEEN
 
@@ -35,16 +35,14 @@ class StoredMaps(NamedTuple):
 
 def read_maps(path: str | PathLike) -> StoredMaps:
     """Read what `write_maps` wrote, with NaN where there is no solution."""
-    with reading(path, "maps"):
-        about = fits.getheader(path)
+    names = [*STOKES_COLUMNS, "SIGMA_I", "SIGMA_Q", "SIGMA_U", "COVERAGE"]
+    with opening_fits(path, "maps") as file:
+        about = file[0].header
         if about.get("FORMAT") != FORMAT:
             raise InputError("not maps from `qubicml reconstruct`")
         require_version(about["FORMVER"], VERSION)
-    names, columns, headers = [*STOKES_COLUMNS, "SIGMA_I", "SIGMA_Q", "SIGMA_U", "COVERAGE"], [], []
-    for band in range(about["NBANDS"]):
-        with healpix_table(path, band) as table:
-            columns.append(read_columns(table, names))
-            headers.append(table.header)
+        tables = [file[1 + band] for band in range(about["NBANDS"])]
+        columns, headers = [read_columns(x, names) for x in tables], [x.header for x in tables]
     sky, sigma, coverage = np.split(np.array(columns), [3, 6], 1)
     frequencies, first = [header["FREQ"] for header in headers], headers[0]
     return StoredMaps(first["NSIDE"], frequencies, sky, sigma, coverage[:, 0], "TFT0" in first)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -13,7 +14,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError, reading
-from qubicml.files.hdf5 import creating, opening, read_acquisition, write_acquisition
+from qubicml.files.hdf5 import (
+    create_timelines,
+    creating,
+    opening,
+    read_acquisition,
+    write_acquisition,
+)
+from qubicml.memory import TIMELINE_BYTES, require_memory
 from qubicml.noise.model import NoiseModel
 from qubicml.observation import Observation, checked_floats
 
@@ -35,7 +43,7 @@ def creating_observation(
         write_acquisition(file, acquisition, noise, valid)
         if seed is not None:
             file.attrs["noise_seed"] = str(seed)
-        tod = file.create_dataset("tod", acquisition.tod_shape, dtype)
+        tod = create_timelines(file, "tod", acquisition.tod_shape, dtype)
         tod.attrs["unit"] = "W"
         yield tod
 
@@ -61,11 +69,17 @@ def import_timelines(path: str | PathLike, acquisition: Acquisition) -> Observat
 
 def _read_timelines(path: Path) -> tuple[NDArray, NDArray | None]:
     if path.suffix.lower() == ".npy":
-        return np.load(path, allow_pickle=False), None
+        return np.array(_that_fit(np.load(path, "r", allow_pickle=False))), None
     with h5py.File(path) as file:
         if "tod" not in file:
             raise InputError(f"there is no dataset 'tod' among {sorted(file)}")
-        return file["tod"][()], file["flags"][()] if "flags" in file else None
+        return _that_fit(file["tod"])[()], file["flags"][()] if "flags" in file else None
+
+
+def _that_fit(stored: Any) -> Any:
+    advice = "`qubicml reconstruct` (reconstruct_file) reads an observation of any length in parts"
+    require_memory(stored.size * TIMELINE_BYTES, advice)
+    return stored
 
 
 @dataclass(frozen=True)
@@ -86,8 +100,9 @@ class StoredObservation:
             if not whole and file["tod"].shape != self.acquisition.tod_shape:
                 raise InputError(f"its timelines are not of shape {self.acquisition.tod_shape}")
             part = () if whole else np.s_[..., start:stop]
+            tod = _that_fit(file["tod"]) if whole else file["tod"]
             flags = file["flags"][part] if "flags" in file else None
-            return checked_floats(file["tod"][part]), flags
+            return checked_floats(tod[part]), flags
 
     def load(self) -> Observation:
         acquisition, samples = self.acquisition, len(self.acquisition.pointing)

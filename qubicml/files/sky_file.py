@@ -14,29 +14,49 @@ from numpy.typing import NDArray
 from qubicml.errors import InputError, reading
 from qubicml.units import UNSEEN, missing, to_cmb
 
-FRAMES = {"G": "G", "GALACTIC": "G", "E": "E", "ECLIPTIC": "E"} | dict.fromkeys(
-    ("C", "Q", "CELESTIAL", "EQUATORIAL", "ICRS"), "C"
+# By the values of COORDSYS, as healpy's letters.
+FRAMES = (
+    dict.fromkeys(("G", "GAL", "GALACTIC"), "G")
+    | dict.fromkeys(("E", "ECL", "ECLIPTIC"), "E")
+    | dict.fromkeys(("C", "Q", "CEL", "CELESTIAL", "EQU", "EQUATORIAL", "ICRS", "FK5"), "C")
 )
+ORDERINGS = {"RING": "RING", "NEST": "NESTED", "NESTED": "NESTED"}
+SIGNS_OF_U = {"COSMO": 1, "HEALPIX": 1, "IAU": -1}
+
+
+def _meaning(header: fits.Header, key: str, meanings: dict, default: str = "") -> Any:
+    stated = str(header.get(key) or default).strip()
+    if stated.upper() not in meanings:
+        raise InputError(f"its header's {key} is {stated!r}, and none of {', '.join(meanings)}")
+    return meanings[stated.upper()]
+
+
+@contextmanager
+def opening_fits(path: str | PathLike, what: str) -> Iterator[fits.HDUList]:
+    """A failure while it is open names the file."""
+    with reading(path, what), warnings.catch_warnings():
+        warnings.filterwarnings("error", "File may have been truncated")
+        # Only a gzipped file that is read to its end has its checksum tested.
+        with fits.open(path, memmap=False, decompress_in_memory=True) as file:
+            yield file
 
 
 @contextmanager
 def healpix_table(path: str | PathLike, band: int = 0) -> Iterator[Any]:
-    """One table of a FITS file. A failure while it is open names the file."""
-    with reading(path, "a HEALPix map"), warnings.catch_warnings():
-        warnings.filterwarnings("error", "File may have been truncated")
-        try:
-            with fits.open(path, memmap=False) as file:
-                yield file[1 + band]
-        except Warning as warning:
-            raise ValueError(warning) from None
+    with opening_fits(path, "a HEALPix map") as file:
+        yield file[1 + band]
 
 
 def read_columns(table: Any, fields: Any) -> NDArray:
     """Columns by number or name, as RING maps with NaN where there is no value."""
     import healpy
 
+    # healpy takes any spelling but its own for RING.
+    table.header["ORDERING"] = _meaning(table.header, "ORDERING", ORDERINGS)
     maps = np.atleast_2d(healpy.read_map(table, field=fields, dtype=float))
-    maps[missing(maps)] = np.nan
+    marker = table.header.get("BAD_DATA")
+    marked = np.isclose(maps, marker, 1e-6, 0) if isinstance(marker, int | float) else False
+    maps[missing(maps) | marked] = np.nan
     return maps
 
 
@@ -62,8 +82,8 @@ def read_sky(
                 column.unit or columns[0].unit or header.get("BUNIT"), unit, header, frequency_ghz
             )
         sky = np.pad(sky, [(0, 3 - len(sky)), (0, 0)])
-        if str(header.get("POLCCONV", "")).strip().upper() == "IAU":
-            sky[2] *= -1
+        if len(columns) == 3:
+            sky[2] *= _meaning(header, "POLCCONV", SIGNS_OF_U, header.get("POLCONV") or "COSMO")
         return _at_nside(_in_galactic(sky, header), nside)
 
 
@@ -87,6 +107,24 @@ def read_variance(path: str | PathLike, nside: int, frequency_ghz: float | None 
         if not (coarse >= 0).all():
             raise InputError("some of its variances are missing or negative")
         return coarse * coarse.size / variance.size
+
+
+def read_mask(path: str | PathLike, nside: int) -> NDArray:
+    """True for the Galactic RING pixels of `nside` of which the file keeps more than half.
+
+    Its first column is of any type, with zero or no value for what is left out.
+    """
+    import healpy
+
+    with healpix_table(path) as table:
+        _stokes_columns(table)
+        values = np.nan_to_num(read_columns(table, 0)[0])
+        if values.min() < 0 or not values.any():
+            raise InputError("a mask is zero where it leaves the sky out, and above zero elsewhere")
+        kept = values / values.max()
+        if (frame := _meaning(table.header, "COORDSYS", FRAMES, "G")) != "G":
+            kept = healpy.Rotator(coord=[frame, "G"]).rotate_map_pixel(kept)
+        return healpy.ud_grade(kept, nside) > 0.5
 
 
 def stated_frequency(header: fits.Header) -> float | None:
@@ -134,10 +172,7 @@ def _factor(
 def _in_galactic(sky: NDArray, header: fits.Header) -> NDArray:
     import healpy
 
-    stated = str(header.get("COORDSYS") or "G")
-    if (frame := FRAMES.get(stated.strip().upper())) is None:
-        raise InputError(f"the frame COORDSYS = {stated!r} is not known")
-    if frame == "G":
+    if (frame := _meaning(header, "COORDSYS", FRAMES, "G")) == "G":
         return sky
     rotator, known = healpy.Rotator(coord=[frame, "G"]), ~np.isnan(sky).any(0)
     if known.all():

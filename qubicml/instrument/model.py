@@ -11,6 +11,7 @@ from qubicml.errors import InputError
 from qubicml.instrument.bands import SubBand, cut_bands
 from qubicml.instrument.beams import FWHM_PER_SIGMA
 from qubicml.instrument.hardware import Hardware, MeasuredPeaks
+from qubicml.memory import PEAK_BYTES, require_memory
 from qubicml.settings import Settings
 
 PEAK_FWHM_DEG = {"FI": 0.39268176, "TD": 0.93}
@@ -46,6 +47,8 @@ class Instrument:
     def __init__(
         self, settings: Settings, hardware: Hardware, focal_length: NDArray | None = None
     ) -> None:
+        if lacking := set(settings.instrument.bands_ghz) - set(hardware.optics):
+            raise InputError(f"the hardware has no optics for the {min(lacking)} GHz band")
         self.settings = settings
         self.hardware = hardware
         self.sub_bands = cut_bands(settings.instrument)
@@ -102,6 +105,8 @@ class Instrument:
 
     @cached_property
     def _every_peak(self) -> NDArray:
+        count = len(self.frequencies) * self.every_peak(self.frequencies[0])[0].size
+        require_memory(count * PEAK_BYTES, "lower instrument.kmax or instrument.sub_bands")
         return np.stack([self.every_peak(frequency) for frequency in self.frequencies], axis=1)
 
     @property

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from operators.harmonics import Harmonics
 from operators.spaces import SkySpace
+from qubicml.memory import require_room_for_skies
 from qubicml.skies.cmb import cmb_spectra
 from qubicml.skies.fields import gaussian_sky
 from qubicml.skies.foregrounds import built_in_foregrounds, pysm_foregrounds
@@ -30,6 +31,7 @@ def simulate_sky(
     every = np.atleast_1d(np.asarray(frequencies, dtype=float))
     if not ((every >= 1) & (every <= 3000)).all():
         raise ValueError(f"frequencies are in GHz, from 1 to 3000, not {frequencies}")
+    require_room_for_skies(nside, len(every))
     harmonics = Harmonics(SkySpace(nside))
     for_cmb, for_galaxy = np.random.default_rng(seed).spawn(2)
     sky = np.tile(
