@@ -10,15 +10,16 @@ errors must be that close too.
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from baseline import Baseline
+from timing import memory_gib, reset_peak, run_command, seconds
 
 import qubicml
 
@@ -41,43 +42,26 @@ JOBS = {
     "2-maps": {"instrument": {"type": "DB", "sub_bands": 8, "maps": 2}},
     "4-maps": {"instrument": {"type": "DB", "sub_bands": 8, "maps": 4}},
     "8-maps": {"instrument": {"type": "DB", "sub_bands": 8, "maps": 8}},
+    "4-maps-256": {
+        "instrument": {"type": "DB", "sub_bands": 8, "maps": 4},
+        "sky": {"nside": 256},
+        "scan": {"pointings": 5000},
+    },
 }
 MARGIN = 1.05
 CONVERGED = {"tolerance": 1e-7, "max_passes": 80}
 BASELINE_PASSES = 400
 SAMPLED_PASSES = 6
-
-
-def seconds(function, repeats=1):
-    """The median time of some calls."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
-
-
-def run_command(*arguments):
-    """Seconds and peak GiB of one `qubicml` command, from the start of its process."""
-    # The peak is read inside, because a child starts with its parent's high-water mark.
-    script = (
-        "import atexit, re, qubicml.cli;"
-        "status = lambda: open('/proc/self/status').read();"
-        "atexit.register(lambda: print(re.search(r'VmHWM:\\s*(\\d+)', status())[1]));"
-        "qubicml.cli.main()"
-    )
-    start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", script, *map(str, arguments)], check=True, stdout=subprocess.PIPE
-    )
-    return time.perf_counter() - start, int(done.stdout.split()[-1]) / 2**20
+BATCH = 32
 
 
 def time_baseline(observation, good_enough, sky, known_passes=None):
-    start = time.perf_counter()
+    held, start = memory_gib("VmRSS"), time.perf_counter()
     baseline = Baseline(observation.acquisition)
     result = {"set_up_s": time.perf_counter() - start}
+    reset_peak()
+    baseline.solve(observation.tod, 1, lambda _: False)
+    result["arrays_gib"] = memory_gib() - held  # without its libraries and the timelines
     theirs = np.ascontiguousarray(sky.swapaxes(1, 2)).reshape(baseline.forward.shapein)
     ours = observation.acquisition.operator()(sky.reshape(observation.acquisition.sky_space.shape))
     difference = baseline.forward(theirs).ravel() - ours.numpy().ravel()
@@ -107,7 +91,7 @@ def time_baseline(observation, good_enough, sky, known_passes=None):
     }
 
 
-def time_qubicml(path, further, folder, repeats):
+def time_qubicml(path, further, good_enough, folder, repeats):
     observation = qubicml.read_observation(path)
     chain = observation.acquisition.operator()
     normal, sky = chain.T @ chain, torch.randn(chain.input_space.shape)
@@ -117,7 +101,14 @@ def time_qubicml(path, further, folder, repeats):
     )
     network = qubicml.network_for(observation)
     network.reconstruct(observation)
-    result["further_map_s"] = seconds(lambda: network.reconstruct(further), repeats)
+    result["further_map_s"] = seconds(lambda: network.reconstruct(further[0]), repeats)
+    if len(further) == BATCH:
+        result["batch_map_s"] = (
+            seconds(lambda: list(network.reconstruct_many(further)), repeats) / BATCH
+        )
+        last = list(network.reconstruct_many(further[-16:]))[-1]
+        if not good_enough(last.sky, further[-1]):
+            raise AssertionError("a batch's map is not as good as a converged one")
     runs = [
         run_command("reconstruct", path, "-o", folder / "maps.fits", "--overwrite")
         for _ in range(repeats)
@@ -150,19 +141,24 @@ def run_job(name, folder, quick):
         acquisition.sky_space.nside, acquisition.instrument.frequencies, seed=21
     )
     truth = qubicml.expected_maps(acquisition, sky)
-    observation, further = (
-        qubicml.observe(acquisition, truth, presmoothed=True, seed=s) for s in (22, 23)
+    observation, *further = (
+        qubicml.observe(acquisition, truth, presmoothed=True, seed=22 + number)
+        for number in range(1 + (1 if acquisition.sky_space.bands else BATCH))
     )
     qubicml.write_observation(folder / "observation.h5", observation, overwrite=True)
 
     network = qubicml.network_for(observation)
     maps = network.reconstruct(observation)
-    projected, _ = network.graph.back_project(
-        torch.from_numpy(observation.tod).reshape(network.input_space.shape)
-    )
-    converged = qubicml.pcg(network.graph, projected, network["P"].precondition, **CONVERGED)
     patch = maps.patch
-    best = qubicml.rms_error(network.graph.embedding(converged.sky), truth, patch)
+
+    @cache
+    def converged_error(of):
+        timelines = torch.from_numpy(of.tod).reshape(network.input_space.shape)
+        projected, _ = network.graph.back_project(timelines)
+        converged = qubicml.pcg(network.graph, projected, network["P"].precondition, **CONVERGED)
+        return qubicml.rms_error(network.graph.embedding(converged.sky), truth, patch)
+
+    best = converged_error(observation)
     ours = {
         "passes": maps.passes,
         "noise_passes": maps.noise_passes,
@@ -170,12 +166,11 @@ def run_job(name, folder, quick):
     }
     ours["error_ratio"] = (qubicml.rms_error(maps.sky, truth, patch) / best).max()
 
-    def good_enough(estimate):
-        return (qubicml.rms_error(estimate, truth, patch) < MARGIN * best).all()
+    def good_enough(estimate, of=observation):
+        return (qubicml.rms_error(estimate, truth, patch) < MARGIN * converged_error(of)).all()
 
     passes = count_jacobi_passes(network, observation.tod, good_enough) if quick else None
-    del network
-    ours |= time_qubicml(folder / "observation.h5", further, folder, 1 if quick else 3)
+    ours |= time_qubicml(folder / "observation.h5", further, good_enough, folder, 1 if quick else 3)
     theirs = time_baseline(observation, good_enough, truth, passes)
     ratios = {
         "HᵀH": theirs["normal_s"] / ours["normal_s"],
@@ -184,7 +179,10 @@ def run_job(name, folder, quick):
         "command, against the solve alone": theirs["solve_s"] / ours["command_s"],
         "each further map": theirs["solve_s"] / ours["further_map_s"],
         "passes": theirs["passes"] / ours["passes"],
+        "memory": ours["command_gib"] / theirs["arrays_gib"],
     }
+    if "batch_map_s" in ours:
+        ratios["each map of a batch"] = theirs["solve_s"] / ours["batch_map_s"]
     return {
         "converged_error_uk": best.tolist(),
         "qubicml": ours,

@@ -21,7 +21,7 @@ def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
         raise ValueError("the graph can be written out only when each sample is read by itself")
     (readout,), stokes = graph.readouts, len(graph.space.stokes)
     bands = len(readout.mixing)
-    per_row = readout.table.index.shape[-1] // readout.gains.shape[-1] * bands * stokes
+    per_row = readout.table.shape[-1] // readout.gains.shape[-1] * bands * stokes
     rows = math.prod(readout.timeline_shape)
     if rows * (per_row / readout.planes) ** 2 > MAX_PAIRS:
         raise MemoryError(f"{rows:,} samples are too many to write their graph out")

@@ -1,6 +1,6 @@
 """One focal plane's pass over the samples: on the CPU, singly or in batches, or on a GPU."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from operators.kernels.batch_sweep import batch_sweep
+from operators.kernels.run_sweep import RUN_BLOCK, Runs, run_sweep
 from operators.kernels.simd import BATCH_LANES, LANES
 from operators.kernels.sweep import BLOCK_SAMPLES, Rows, sweep
 from operators.kernels.threads import in_threads
@@ -38,6 +39,11 @@ def set_device(name: str) -> None:
     _device = name
 
 
+def goes_by_runs(table: PeakTable) -> bool:
+    """Then a pass takes all the samples in order, and does not need the table's `index`."""
+    return _device == "cpu" and table.runs is not None
+
+
 class Pass(NamedTuple):
     """What to do at `samples`: see `sweep`. Gains that do not apply are empty."""
 
@@ -55,8 +61,13 @@ class Pass(NamedTuple):
         """
         members = len(timelines if skies is None else skies)
         masked = self.read.size and self.write.size
-        together = BATCH_LANES if _device == "cpu" and members >= LEAST_BATCH else 1
-        method = self._on_gpu if _device == "cuda" else self._wide if together > 1 else self._single
+        method, together = self._single, 1
+        if _device == "cuda":
+            method = self._on_gpu
+        elif goes_by_runs(self.table):
+            method = self._by_runs
+        elif members >= LEAST_BATCH:
+            method, together = self._wide, BATCH_LANES
         parts = [slice(first, first + together) for first in range(0, members, together)]
         sums = [
             method(None if skies is None else skies[x], timelines if masked else timelines[x])
@@ -91,18 +102,31 @@ class Pass(NamedTuple):
         first, *others = in_threads(work, items)
         return sum(others, first) if self.write.size else np.zeros((0, 0, 0, 0))
 
-    def _single(self, skies: NDArray | None, timelines: NDArray) -> NDArray:
-        def start() -> tuple[NDArray, NDArray]:
-            cells = self._zeros(2, LANES)
-            if skies is not None:
-                cells[:, :, 0, : skies.shape[-1]] = skies[0]
-            return cells, cells[:, :, 1]
+    def _cells(self, skies: NDArray | None) -> tuple[NDArray, NDArray]:
+        cells = self._zeros(2, LANES)
+        if skies is not None:
+            cells[:, :, 0, : skies.shape[-1]] = skies[0]
+        return cells, cells[:, :, 1]
 
+    def _single(self, skies: NDArray | None, timelines: NDArray) -> NDArray:
         def kernel(samples: NDArray, cells: NDArray) -> None:
             gains = self.read, self.write
             sweep(samples, self.rows, *gains, cells, timelines[0], *tile_scratch(self.rows))
 
-        return self._in_threads(self.samples, start, kernel)[None]
+        return self._in_threads(self.samples, lambda: self._cells(skies), kernel)[None]
+
+    def _by_runs(self, skies: NDArray | None, timelines: NDArray) -> NDArray:
+        runs, dtype, plane = cast(Runs, self.table.runs), self.read.dtype, self.plane
+        firsts = runs.firsts.reshape(-1, len(self.rows.layers), *runs.firsts.shape[1:])[plane]
+        own, ramp = runs._replace(firsts=firsts), np.repeat(np.array([1, 0], dtype), BATCH_LANES)
+
+        def kernel(blocks: NDArray, cells: NDArray) -> None:
+            space = aligned_zeros((6, RUN_BLOCK + BATCH_LANES), dtype)
+            scratch, gains = (space[:5], space[5], ramp), (self.read, self.write)
+            run_sweep(blocks, self.rows, own, *gains, cells, timelines[0], scratch)
+
+        blocks = np.arange(firsts.shape[1])
+        return self._in_threads(blocks, lambda: self._cells(skies), kernel)[None]
 
     def _wide(self, skies: NDArray | None, timelines: NDArray) -> NDArray:
         lanes, members = self._zeros(3, BATCH_LANES), len(timelines if skies is None else skies)

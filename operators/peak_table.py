@@ -8,11 +8,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from operators.kernels.bilinear import Rings, find_corners
 from operators.kernels.pixels import find_pixels, renumber
+from operators.kernels.run_sweep import RUN_BLOCK, Runs, count_runs, fill_runs
 from operators.kernels.threads import in_threads
 
 # A batch takes so many detectors of a sample together, and groups those by runs of so many pixels.
 VISIT_DETECTORS = 14
 VISIT_PIXELS = 256
+# Runs of fewer samples than this on average are not worth merging.
+LEAST_RUN = 12
 
 
 class PeakTable:
@@ -28,8 +31,7 @@ class PeakTable:
 
     Attributes:
         pixels: RING numbers of the pixels seen, in NESTED order so that neighbours are close.
-        index: (sub-band, sample, entry), positions in `pixels`.
-        position: for each RING pixel its position in `pixels`, or −1.
+        shape: (sub-band, sample, entry), that of `index`.
     """
 
     def __init__(
@@ -50,19 +52,60 @@ class PeakTable:
         self._check_geometry()
         self._visits: dict[int, NDArray] = {}
 
-        bands, detectors, peaks, _ = self.directions.shape
         self.samples = np.arange(len(self.rotations))
-        self.index = np.empty((bands, len(self.samples), detectors * peaks * self.taps), np.uint32)
-        self.shares = np.empty(self.index.shape if bilinear else (bands, 0, 0), np.float32)
-        seen = np.zeros(12 * nside**2, dtype=bool)
-        in_threads(lambda samples: self._locate(samples, seen), self.samples)
-
+        bands, detectors, peaks, _ = self.directions.shape
+        self.shape = bands, len(self.samples), detectors * peaks * self.taps
+        self.shares = np.empty(self.shape if bilinear else (bands, 0, 0), np.float32)
+        index, seen = self._located()
         ring = np.flatnonzero(seen)
         self.pixels = ring[np.argsort(self.nested(ring))]
-        self.position = np.full(len(seen), -1, dtype=np.int32)
-        self.position[self.pixels] = np.arange(len(self.pixels))
-        rows = self.index.reshape(-1, self.index.shape[-1])
-        in_threads(lambda run: renumber(run, rows, self.position), np.arange(len(rows)))
+        self.index = self._renumbered(index)
+
+    @cached_property
+    def position(self) -> NDArray:
+        """For each RING pixel its position in `pixels`, or −1."""
+        position = np.full(12 * self.nside**2, -1, dtype=np.int32)
+        position[self.pixels] = np.arange(len(self.pixels))
+        return position
+
+    @cached_property
+    def index(self) -> NDArray:
+        """(sub-band, sample, entry): positions in `pixels`."""
+        return self._renumbered(self._located()[0])
+
+    def _located(self) -> tuple[NDArray, NDArray]:
+        index, seen = np.empty(self.shape, np.uint32), np.zeros(12 * self.nside**2, dtype=bool)
+        in_threads(lambda samples: self._locate(samples, index, seen), self.samples)
+        return index, seen
+
+    def _renumbered(self, index: NDArray) -> NDArray:
+        rows, position = index.reshape(-1, index.shape[-1]), self.position
+        in_threads(lambda run: renumber(run, rows, position), np.arange(len(rows)))
+        return index
+
+    @cached_property
+    def runs(self) -> Runs | None:
+        """`index` without its repeats, if peaks stay in their pixels long enough to gain by it."""
+        (bands, samples, entries), index = self.shape, self.index
+        tried = self.samples[1 :: samples // 16 + 1]
+        if self.taps > 1 or samples < LEAST_RUN:
+            return None
+        if np.mean(index[:, tried] != index[:, tried - 1]) > 1 / LEAST_RUN:
+            return None
+        blocks = np.arange(-(-samples // RUN_BLOCK))
+        counts = np.ones((bands, len(blocks), entries), np.uint32)
+        in_threads(lambda own: count_runs(own, index, counts), blocks)
+        ends = counts.cumsum(dtype=np.int64).reshape(counts.shape)
+        runs = Runs(ends - counts, np.empty(ends.max(), np.uint16), np.empty(ends.max(), np.uint32))
+        in_threads(lambda own: fill_runs(own, index, runs, np.empty((2, entries), int)), blocks)
+        return runs
+
+    def shrink(self) -> int:
+        """Drop what is found again on demand if there are `runs`. Returns the bytes that stay."""
+        for name in ("index", "position") if self.runs else ():
+            vars(self).pop(name, None)
+        arrays = *vars(self).values(), *(self.runs or ())
+        return sum(x.nbytes for x in arrays if isinstance(x, np.ndarray))
 
     def _check_geometry(self) -> None:
         """The kernels index without bounds checks, so nothing off the sphere may reach them."""
@@ -78,9 +121,9 @@ class PeakTable:
         if not (np.abs(self.velocity) < 1e-3).all():
             raise ValueError("the velocity must be below 1e-3, in units of c")
 
-    def _locate(self, samples: NDArray, seen: NDArray) -> None:
-        scratch = np.empty((3, self.index.shape[-1] // self.taps))
-        for directions, index, shares in zip(self.directions, self.index, self.shares, strict=True):
+    def _locate(self, samples: NDArray, indices: NDArray, seen: NDArray) -> None:
+        scratch = np.empty((3, self.shape[-1] // self.taps))
+        for directions, index, shares in zip(self.directions, indices, self.shares, strict=True):
             columns = np.ascontiguousarray(directions.reshape(-1, 3).T)
             geometry = self.rotations, self.velocity, columns
             if self.taps == 1:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from operators.base import LinearKernel, Operator
 from operators.kernels.sweep import Rows
-from operators.passes import Pass, aligned_zeros
+from operators.passes import Pass, aligned_zeros, goes_by_runs
 from operators.peak_table import PeakTable
 from operators.regrouping import mix_bands
 from operators.spaces import SkySpace, Space
@@ -68,7 +68,9 @@ class Readout:
                     break
         return groups, seen.argmax(1)
 
-    def by_plane(self, dtype: DTypeLike) -> Iterator[tuple[slice, slice, Rows]]:
+    def by_plane(
+        self, dtype: DTypeLike, indexed: bool = True
+    ) -> Iterator[tuple[slice, slice, Rows]]:
         """For each focal plane: its sub-bands, the maps of its group, and its kernel's rows."""
         table, (groups, group_of) = self.table, self.group_of_plane
         count, size = len(self.mixing) // self.planes, self.mixing.shape[1] // groups
@@ -78,7 +80,9 @@ class Readout:
             bands = slice(plane * count, (plane + 1) * count)
             maps = slice(group * size, (group + 1) * size)
             rows = Rows(
-                pixels=table.index[bands],
+                pixels=table.index[bands]
+                if indexed
+                else np.empty((0, 0, table.shape[2]), np.uint32),
                 shares=table.shares[bands].astype(dtype, copy=False),
                 pole=_aligned(table.rotations[:, :, 2], dtype),
                 plate=_aligned(self.plate, dtype),
@@ -114,7 +118,9 @@ class Readout:
         else:
             out = given.new_zeros(members, *_sky_shape(self.sky))
 
-        for plane, (bands, maps, rows) in enumerate(self.by_plane(dtype)):
+        for plane, (bands, maps, rows) in enumerate(
+            self.by_plane(dtype, not goes_by_runs(self.table))
+        ):
             # Gains near 1e-20 would underflow float32 when applied twice: take their size out.
             read, write, scale = nothing, nothing, 1.0
             layers = rows.mixing[np.unique(rows.layers, return_index=True)[1]]
@@ -141,6 +147,9 @@ class Readout:
     ) -> tuple[NDArray, NDArray]:
         """The samples to visit, and the timelines as the kernels take them."""
         by_place, nothing = self.table.samples_by_place, np.empty((1, 0, 0), dtype)
+        if goes_by_runs(self.table):
+            given = nothing if data is None else np.require(data, dtype, "C") if masks else data
+            return self.table.samples, given
         # Without timelines to walk the order is free, and is chosen for the cache.
         if data is None:
             return by_place, nothing

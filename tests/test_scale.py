@@ -19,6 +19,7 @@ from qubicml.streaming.spans import cut
 BIN = Path(sys.executable).parent
 FAST = {"period_s": 0.0064, "pointings": 900}
 BANDS = {"config": "FI", "type": "DB", "sub_bands": 4, "maps": 4}
+SLOW = {"kind": "sweep", "period_s": 0.0064, "duration_h": 0.004, "plate": "spinning"}
 CASES = {
     "white": {},
     "lag": {"scan": FAST},
@@ -52,6 +53,23 @@ def test_a_batch_gives_each_members_pass(case, mask):
     expected = torch.stack([chain.T(weights(x)) for x in timelines])
     assert relative_error(chain.T(weights(timelines)), expected) < 1e-6
     assert relative_error((chain.T @ weights @ chain)(skies), expected) < 1e-5
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-12)])
+def test_merged_runs_give_the_plain_chain(dtype, tolerance):
+    instrument = BANDS | {"maps": 2, "tau_s": 0}
+    acquisition = make_acquisition(200, instrument=instrument, scan=SLOW, sky={"nside": 128})
+    table, chain = acquisition.table, acquisition.operator()
+    generator, index, space = torch.Generator().manual_seed(0), table.index, chain.output_space
+    assert table.shrink() < index.nbytes / 2 and np.array_equal(table.index, index)
+    sky, plain = torch.randn(chain.input_space.shape, generator=generator), chain.plain()
+    tod = plain(sky.double())
+    assert relative_error(chain(sky.to(dtype)), tod) < tolerance
+    for shape in space.shape[-1:], space.shape:
+        weights = qubicml.WhiteWeights(space, 1e-18, torch.rand(shape, generator=generator) < 0.7)
+        expected = plain.T(weights(tod))
+        assert relative_error(chain.T(weights(tod.to(dtype))), expected) < tolerance
+        assert relative_error((chain.T @ weights @ chain)(sky.to(dtype)), expected) < tolerance
 
 
 def test_many_observations_give_their_own_maps(small, small_network, tmp_path):

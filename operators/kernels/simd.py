@@ -1,10 +1,11 @@
 """Quads: four floats in one vector register, so that one instruction serves a pixel's I, Q and U.
 
 LLVM does not find this use of the lanes by itself, because the pixel is chosen by a look-up.
-A wide vector has one lane for each of sixteen skies instead.
+A wide vector has one lane for each of sixteen skies or samples instead.
 Positions count vectors from the start of a contiguous array and are not checked.
 """
 
+from operator import add, mul, sub, truediv
 from typing import Any
 
 from llvmlite import ir
@@ -96,16 +97,39 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     return a(a, a, a), emit
 
 
+def _define(symbol: Any, instruction: str) -> None:
+    """Let `symbol` act lane by lane on two vectors, or a wide one and a number of its type."""
+
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return getattr(builder, instruction)(*arguments, flags=["contract"])
+
+        return a(a, a), emit
+
+    @extending.overload(symbol, strict=False, jit_options={"forceinline": True, "_nrt": False})
+    def choose(a: Any, b: Any) -> Any:
+        if isinstance(a, Vector):
+            return (lambda a, b: apply(a, b)) if a == b else lambda a, b: apply(a, splat_wide(b))
+        return (lambda a, b: apply(splat_wide(a), b)) if isinstance(b, Vector) else None
+
+
+for _pair in {add: "fadd", sub: "fsub", mul: "fmul", truediv: "fdiv"}.items():
+    _define(*_pair)
+
+
 @intrinsic
-def lane_sum(_: Any, quad: Any) -> Any:
-    """The sum of the four lanes."""
+def lane_sum(_: Any, vector: Any) -> Any:
+    """The sum of all the lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pairs = builder.fadd(arguments[0], _shuffle(builder, arguments[0], [2, 3, 0, 1]))
-        total = builder.fadd(pairs, _shuffle(builder, pairs, [1, 0, 3, 2]))
+        total, step = arguments[0], vector.lanes
+        while step := step // 2:
+            partners = _shuffle(builder, total, [lane ^ step for lane in range(vector.lanes)])
+            total = builder.fadd(total, partners)
         return builder.extract_element(total, _INT32(0))
 
-    return quad.dtype(quad), emit
+    return vector.dtype(vector), emit
 
 
 @intrinsic
