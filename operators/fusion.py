@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from operators.base import Adjoint, Operator
+from operators.bolometer import Bolometer
 from operators.polarisation import HalfWavePlate, Polariser
 from operators.projection import Projection
 from operators.readout import FusedNormal, FusedProjection
@@ -87,6 +88,14 @@ def absorb_next(fused: Operator, following: Operator) -> Replacement:
     return [FusedProjection(readout, following.output_space)]
 
 
+def absorb_past_lag(fused: Operator, lag: Operator, following: Operator) -> Replacement:
+    """A scaling of each detector commutes with B."""
+    if _foldable(lag, Bolometer) and following.output_space == lag.input_space:
+        absorbed = absorb_next(fused, following)
+        return absorbed and [*absorbed, lag]
+    return None
+
+
 def there_and_back(forth: Operator, back: Operator, mask: Tensor | None = None) -> Replacement:
     """Hᵀ W H needs no timelines."""
     if (
@@ -119,7 +128,7 @@ def _rewrite(chain: list[Operator], *rules: Callable[..., Replacement]) -> list[
 
 
 def _fold(chain: list[Operator]) -> list[Operator]:
-    return _rewrite(chain, read_through_polariser, absorb_previous, absorb_next)
+    return _rewrite(chain, read_through_polariser, absorb_previous, absorb_next, absorb_past_lag)
 
 
 def _transposed(chain: list[Operator]) -> list[Operator]:

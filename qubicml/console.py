@@ -46,6 +46,7 @@ def run_app(app: Typer) -> None:
     """Run the command, and give any failure that is not a bug as one line."""
     # The many objects that torch makes on import live to the end: spare the collector the visits.
     gc.set_threshold(100_000)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch takes huge pages, as NumPy does
     earlier = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         app()

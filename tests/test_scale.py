@@ -25,6 +25,7 @@ CASES = {
     "lag": {"scan": FAST},
     "bands": {"instrument": BANDS, "scan": {"pointings": 900}, "sky": {"nside": 16}},
     "drifts": {"scan": FAST | {"pointings": 200, "scans": 5, "gap_s": 9}, "noise": {"knee_hz": 1}},
+    "runs": {"scan": SLOW | {"duration_h": 0.01, "azimuth_speed_deg_s": 2}},
     "bilinear": {"sky": {"projection": "bilinear", "stokes": "I"}},
 }
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from operators.kernels.simd import (
     BATCH_LANES,
     lane_sum,
-    load_wide,
+    load_from,
     splat_wide,
-    store,
+    store_from,
     use_widest_vectors,
 )
 from operators.kernels.sweep import Rows, polarised_response
@@ -61,14 +61,12 @@ def fill_runs(blocks: NDArray, index: NDArray, runs: Runs, current: NDArray) -> 
 
 
 @kernel
-def _from(array: NDArray, start: int) -> NDArray:
-    return load_wide(array[np.uint64(start) :], 0)
-
-
-@kernel
 def _response(rows: Rows, band: int, e: int, turns: NDArray, t: int) -> tuple:
-    x, y, z = _from(turns[0], t), _from(turns[1], t), _from(turns[2], t)
-    angles, tiny = (x, y, z, _from(turns[3], t), _from(turns[4], t)), turns.dtype.type(1e-30)
+    x, y, z = load_from(turns[0], t), load_from(turns[1], t), load_from(turns[2], t)
+    angles, tiny = (
+        (x, y, z, load_from(turns[3], t), load_from(turns[4], t)),
+        turns.dtype.type(1e-30),
+    )
     return polarised_response(rows.basis[band], rows.weights[band], e, angles, tiny)
 
 
@@ -86,14 +84,13 @@ def _follow(
         sum_i = sum_q = sum_u = zero
         for t in range(start, stop, BATCH_LANES):
             cos, sin = _response(rows, band, e, turns, t)
-            within = _from(ramp, max(BATCH_LANES + t - stop, 0))
+            within = load_from(ramp, max(BATCH_LANES + t - stop, 0))
             if writing:
-                value = within * _from(values, t)
+                value = within * load_from(values, t)
                 sum_i, sum_q, sum_u = sum_i + value, sum_q + value * cos, sum_u + value * sin
             else:
-                store(
-                    values[np.uint64(t) :], 0, _from(values, t) + within * (i + q * cos + u * sin)
-                )
+                value = within * (i + q * cos + u * sin)
+                store_from(values, t, load_from(values, t) + value)
         if writing:
             cell[1, 0] += gain * weight * lane_sum(sum_i)
             cell[1, 1] += gain * lane_sum(sum_q)

@@ -86,6 +86,31 @@ def store(_: Any, array: Any, position: Any, vector: Any) -> Any:
     return types.void(array, position, Vector(array.dtype, vector.lanes)), emit
 
 
+def _element(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    single = _address(context, builder, signature, arguments, 1)
+    return builder.bitcast(
+        single, ir.VectorType(single.type.pointee.element, BATCH_LANES).as_pointer()
+    )
+
+
+@intrinsic
+def load_from(_: Any, array: Any, start: Any) -> Any:
+    """The wide vector that begins at the element `start`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_element(context, builder, signature, arguments), align=4)
+
+    return Vector(array.dtype, BATCH_LANES)(array, start), emit
+
+
+@intrinsic
+def store_from(_: Any, array: Any, start: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _element(context, builder, signature, arguments), align=4)
+
+    return types.void(array, start, Vector(array.dtype, BATCH_LANES)), emit
+
+
 @intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a b + c, lane by lane."""

@@ -24,7 +24,7 @@ from qubicml.ranks import world
 from qubicml.reconstruction import Preconditioner, estimate_noise, pcg_for, require_method
 from qubicml.settings import SolverSettings
 from qubicml.streaming.share import Share, graph_of
-from qubicml.streaming.spans import cut, samples_at_once
+from qubicml.streaming.spans import budget_for, cut
 
 
 class SummedMatrix(NormalMatrix):
@@ -82,12 +82,12 @@ def reconstruct_file(
     require_method(method, preconditioner)
     stored = source if isinstance(source, StoredObservation) else open_observation(source)
     acquisition, ranks = stored.acquisition, world()
-    most = ranks.from_leader(samples_at_once(acquisition, memory_gib, ranks.size))
+    most, room = ranks.from_leader(budget_for(acquisition, memory_gib, ranks.size))
     noise = stored.noise or ranks.from_leader(None if ranks.rank else _estimated(stored, most))
     assert noise is not None
     spans = cut(acquisition, most, ranks.size, keep_scans=noise.correlated)
     own = spans[ranks.rank :: ranks.size]
-    share = Share(stored, noise, own, keep=sum(x.stop - x.first for x in own) <= most)
+    share = Share(stored, noise, own, sum(x.stop - x.first for x in own) <= most, room)
 
     def solve(total: Callable[..., Any]) -> Maps:
         like = graph_of(acquisition.part(0, 1), noise.white())

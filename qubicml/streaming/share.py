@@ -21,22 +21,36 @@ def graph_of(acquisition: Acquisition, noise: NoiseModel, valid: Any = None) -> 
 
 
 class Share:
-    """Unless told to `keep` them, it finds a span's pixels anew at each pass, and holds one span.
+    """Unless told to `keep` them all, it holds one span at a time, and finds its pixels anew at
+    each pass. Only their merged runs are kept, while they fit in `room` bytes.
 
     Call `survey` and then `settle`. Skies are arrays on the pixels of the whole observation.
     """
 
     def __init__(
-        self, stored: StoredObservation, noise: NoiseModel, spans: list[Span], keep: bool
+        self,
+        stored: StoredObservation,
+        noise: NoiseModel,
+        spans: list[Span],
+        keep: bool,
+        room: float,
     ) -> None:
         self.stored, self.noise, self.spans, self.keep = stored, noise, spans, keep
+        self.room = room
         self.kept_parts: dict[Span, Acquisition] = {}
         self.kept_graphs: dict[Span, CoObservationGraph] = {}
         self.packed_valid: dict[Span, NDArray] = {}
 
     def _part(self, span: Span) -> Acquisition:
-        part = self.kept_parts.get(span) or self.stored.acquisition.part(span.first, span.stop)
-        return self.kept_parts.setdefault(span, part) if self.keep else part
+        return self.kept_parts.get(span) or self.stored.acquisition.part(span.first, span.stop)
+
+    def _first_look(self, span: Span) -> NDArray:
+        """The pixels that a span sees."""
+        part = self._part(span)
+        size = 0 if self.keep else part.table.shrink()
+        if size <= self.room and (self.keep or part.table.runs):
+            self.kept_parts[span], self.room = part, self.room - size
+        return part.table.pixels
 
     def survey(self) -> list[tuple[NDArray, NDArray, NDArray]]:
         """The pixels that it sees, and each detector's least and greatest reading."""
@@ -45,7 +59,7 @@ class Share:
             valid, *extremes = survey_samples(*self.stored.read(span.first, span.stop))
             if valid is not None and not valid.all():
                 self.packed_valid[span] = np.packbits(valid, -1)
-            pixels = np.union1d(pixels, self._part(span).table.pixels)
+            pixels = np.union1d(pixels, self._first_look(span))
             ranges.append(extremes)
         return [(pixels, np.min(ranges, 0)[0], np.max(ranges, 0)[1])] if ranges else []
 
@@ -78,6 +92,8 @@ class Share:
                 self.kept_graphs[span] = graph
             with torch.no_grad():
                 result = term(graph, self.position[graph.space.pixel_numbers], span)
+            if span in self.kept_parts and not self.keep:
+                graph.table.shrink()
             del graph
             yield result
 

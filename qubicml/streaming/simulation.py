@@ -11,7 +11,7 @@ from qubicml.files.observation_file import creating_observation
 from qubicml.noise.model import NoiseModel
 from qubicml.ranks import Ranks, world
 from qubicml.simulation import noise_seed, signal, sub_band_skies
-from qubicml.streaming.spans import Span, cut, samples_at_once
+from qubicml.streaming.spans import Span, budget_for, cut
 
 
 def observe_to_file(
@@ -31,7 +31,7 @@ def observe_to_file(
     """
     ranks = world()
     given = None if ranks.rank else sub_band_skies(acquisition, sky, presmoothed)
-    most = samples_at_once(acquisition, memory_gib, ranks.size)
+    most = budget_for(acquisition, memory_gib, ranks.size).samples
     pointing, skies, most = ranks.from_leader((acquisition.pointing, given, most))
     acquisition = Acquisition(acquisition.settings, pointing, acquisition.instrument.hardware)
     parts = _signals(acquisition, skies, cut(acquisition, most, ranks.size), ranks)
@@ -55,14 +55,9 @@ def _signals(
 ) -> Iterator[tuple[Span, NDArray]]:
     """Each span's timelines on the leader, as the ranks make them side by side."""
     for first in range(0, len(spans), ranks.size):
-        made = [
-            (
-                span,
-                signal(acquisition.part(span.first, span.stop), skies)[
-                    ..., span.start - span.first :
-                ],
-            )
-            for span in spans[first + ranks.rank :][:1]
-        ]
+        made = []
+        for span in spans[first + ranks.rank :][:1]:
+            values = signal(acquisition.part(span.first, span.stop), skies)
+            made.append((span, values[..., span.start - span.first :]))
         for own in ranks.gather(made):
             yield from own

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from operators.kernels.run_sweep import RUN_BLOCK
 from qubicml.acquisition import Acquisition
 from qubicml.memory import GIB, available
 
 FORGOTTEN = 1e-9  # the share of an earlier sample that a bolometer may be taken to have lost
 LEAST_SAMPLES = 64
-DEFAULT_SPARE = GIB  # for the samples, if no limit is given and they do not all fit
+DEFAULT_SPARE = 2 * GIB  # for the samples, if no limit is given and they do not all fit
+RUNS_MARGIN = 1.5  # on the size of a scan's merged runs, as judged from its start
 WHOLE_SHARE = 0.25  # of the machine's memory, up to which a job is held whole by default
 
 
@@ -27,15 +29,26 @@ def fits_whole(acquisition: Acquisition, share: float = WHOLE_SHARE) -> bool:
     return acquisition.needs.total(len(acquisition.pointing)) <= share * available()
 
 
-def samples_at_once(acquisition: Acquisition, memory_gib: float | None, ranks: int) -> int:
-    """The most that one rank may hold."""
+class Budget(NamedTuple):
+    """The most samples that one rank may hold, and the bytes left to keep parts' pixels in."""
+
+    samples: int
+    room: float
+
+
+def budget_for(acquisition: Acquisition, memory_gib: float | None, ranks: int) -> Budget:
     needs, share = acquisition.needs, ceil(len(acquisition.pointing) / ranks) + _memory(acquisition)
     least = min(2 * _memory(acquisition) + LEAST_SAMPLES, share)
-    if memory_gib is not None:
-        return needs.samples_within(min(memory_gib * GIB, available()), least)
-    if needs.total(share) <= WHOLE_SHARE * available():
-        return needs.samples_within(WHOLE_SHARE * available(), least)
-    return needs.samples_within(min(needs.total(least) + DEFAULT_SPARE, available()), least)
+    limit = WHOLE_SHARE * available() if memory_gib is None else min(memory_gib * GIB, available())
+    if needs.total(share) <= limit:
+        return Budget(needs.samples_within(limit, least), 0)
+    if memory_gib is None:
+        limit = min(needs.total(least) + DEFAULT_SPARE, available())
+    most = needs.samples_within(limit, least)
+    runs = acquisition.part(0, min(most, RUN_BLOCK)).table.runs
+    wanted = RUNS_MARGIN * sum(x.nbytes for x in runs or ()) * share / min(most, RUN_BLOCK)
+    room = min(wanted, (limit - needs.total(least)) / 2)
+    return Budget(needs.samples_within(limit - room, least), room)
 
 
 def _memory(acquisition: Acquisition) -> int:
