@@ -76,7 +76,7 @@ def ratio(folder, count):
     print(f"σ(r) is widened by {analysis.widening:.2f}")
     print("scatter of the index, r, method: bias/σ, scatter of r, mean σ, 68% held")
     for seed, (scatter, r) in enumerate((s, r) for s in (0, 0.2) for r in (0, 0.03, 0.1)):
-        source = cmbclean.FastSource(patch, built_in(r, scatter), seed=10 + seed)
+        source = cmbclean.FastSource(patch, built_in(r, scatter), seed=20 + seed)
         powers = [analysis.measure(source.halves(number)[0]) for number in range(count)]
         for method in "pairs", *BASELINES:
             value, sigma = np.array([analysis.tensor_ratio(x, method) for x in powers]).T
@@ -104,7 +104,7 @@ def pull(folder, count):
 def observed_ratio(folder, count):
     """r through the instrument, as a check on the fast model."""
     network, patch = measured(folder)
-    source = cmbclean.InstrumentSource(qubicml.load_network(network), patch, built_in(0.1), seed=9)
+    source = cmbclean.InstrumentSource(qubicml.load_network(network), patch, built_in(0.1), seed=40)
     analysis = cmbclean.Analysis(patch).calibrate(cmbclean.FastSource(patch))
     pulls, spectra = [], []
     for number in range(count):

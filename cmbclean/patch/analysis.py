@@ -22,6 +22,9 @@ BB = 2
 ROWS = [0, 1, 2, 0], [0, 1, 2, 1]  # T, E or B on each side of TT, EE, BB and TE
 BASELINES = ("none", "ilc", "parametric")
 FIT_ROUNDS = 3
+# The mean and σ of the prior on the variance of the dust's index across the patch. In BB it seems
+# three times its true size, since it also turns the dust's E into B.
+INDEX_VARIANCE = 0.04, 0.3
 
 
 class PatchSpectra(NamedTuple):
@@ -92,7 +95,8 @@ class Analysis:
         """r, the dust's power over the built-in, and its index less the built-in.
 
         The dust's power is free in each bin. Its mean over the bins serves only for the covariance,
-        and for the slope by the index.
+        and for the index's two terms: the slope, and half the curvature, which its variance across
+        the patch multiplies.
         """
         pairs, lensed, tensor = self.pairs, self.lensed[BB], self.tensor[BB]
         data, r, power, shift = pairs(powers[BB] - lensed), 0.0, 1.0, 0.0
@@ -102,13 +106,15 @@ class Analysis:
             common = np.stack([pairs(tensor), pairs(dust)], -1)
             found, _ = least_squares(whitening, data, common, common[..., :0], np.zeros(2))
             power = max(found[1], 0)
-            slope = power * pairs(self._dust(shift + 1e-3)[BB] - dust) / 1e-3
-            (r, shift), sigma = least_squares(
+            below, above = (self._dust(shift + step)[BB] for step in (-1e-2, 1e-2))
+            slope = power * pairs(above - below) / 2e-2
+            by_variance = power * pairs(above - 2 * dust + below) / 2e-4
+            (r, shift, _), sigma = least_squares(
                 whitening,
-                data + shift * slope,
-                np.stack([pairs(tensor), slope], -1),
+                data + shift * slope - INDEX_VARIANCE[0] * by_variance,
+                np.stack([pairs(tensor), slope, by_variance], -1),
                 common[..., 1:],
-                np.array([0, INDEX_SIGMA**-2]),
+                np.array([0, INDEX_SIGMA**-2, INDEX_VARIANCE[1] ** -2]),
             )
         return TensorRatio(float(r), float(sigma[0])), power, shift
 
