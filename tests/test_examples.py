@@ -8,6 +8,7 @@ import healpy
 import pytest
 from conftest import ROOT, make_acquisition
 
+import cmbclean
 import qubicml
 from qubicml.files.qubicsoft_dict import KNOWN
 
@@ -48,16 +49,33 @@ def test_spectral_imaging(run, tmp_path):
     assert len(list(tmp_path.glob("spectral_*.png"))) == 2
 
 
-@pytest.mark.parametrize("page", ["operators", "map-making", "spectral-imaging"])
+@pytest.mark.parametrize(
+    "page", ["operators", "map-making", "spectral-imaging", "scale", "pipeline", "cleaner"]
+)
 def test_the_manuals_code(run, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
     (tmp_path / "page.py").write_text("\n".join(blocks))
     names, _ = run(tmp_path / "page.py")
-    assert names["maps"].status is qubicml.Status.CONVERGED
+    if page == "cleaner":
+        assert (names["posterior"].mean - names["cmb"]).std() < names["cmb"].std() / 3
+    else:
+        assert names["maps"].status is qubicml.Status.CONVERGED
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^a-z0-9 -]", "", x.lower()).replace(" ", "-") for x in titles]
 
 
 def test_every_setting_is_in_the_manual():
     page = (ROOT / "docs" / "settings.md").read_text()
     ours = [key for section in qubicml.Settings().model_dump().values() for key in section]
     assert [key for key in (*ours, *KNOWN) if f"`{key}`" not in page] == []
+    page = (ROOT / "docs" / "cleaner.md").read_text()
+    keys = [key for section in cmbclean.Settings().model_dump().values() for key in section]
+    assert [key for key in keys if f"`{key}`" not in page] == []
     assert qubicml.read_settings(ROOT / "examples" / "settings.toml").noise.years == 3
