@@ -68,7 +68,9 @@ def test_the_manuals_links_lead_somewhere():
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-            assert anchor in [re.sub(r"[^a-z0-9 -]", "", x.lower()).replace(" ", "-") for x in titles]
+            assert anchor in [
+                re.sub(r"[^a-z0-9 -]", "", x.lower()).replace(" ", "-") for x in titles
+            ]
 
 
 def test_every_setting_is_in_the_manual():

@@ -156,7 +156,7 @@ def test_a_full_disk(folder, unchanged, room):
     assert unchanged()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interruption_while_writing(folder, unchanged, tmp_path, stop):
     (tmp_path / "slow.toml").write_text(SMALL.replace("600", "50_000"))
     command = (
@@ -174,5 +174,10 @@ def test_an_interruption_while_writing(folder, unchanged, tmp_path, stop):
         while process.poll() is None and not list(folder.glob(".*")):
             time.sleep(0.002)
         process.send_signal(stop)
-        assert re.fullmatch("error: interrupted.*\n", process.stderr.read())
-    assert process.returncode == 128 + stop and unchanged()
+        message = process.stderr.read()
+    if stop is signal.SIGKILL:
+        (left,) = folder.glob(".*")
+        left.unlink()
+    else:
+        assert re.fullmatch("error: interrupted.*\n", message) and process.returncode == 128 + stop
+    assert unchanged()

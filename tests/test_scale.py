@@ -123,6 +123,18 @@ def test_parts_with_flags_a_dead_detector_a_prior_and_pcg(tmp_path):
         assert parts.coverage.sum() == pytest.approx(whole.coverage.sum())
 
 
+def test_one_seed_in_ten_parts(small, tmp_path):
+    streams, sky = (np.random.get_state()[1], torch.get_rng_state()), 0 * random_sky(small)  # noqa: NPY002
+    qubicml.observe_to_file(tmp_path / "a", small, sky, seed=5, memory_gib=memory_for(small, 65))
+    observation = qubicml.read_observation(tmp_path / "a")
+    assert np.array_equal(observation.tod, qubicml.observe(small, sky, seed=5).tod)
+    parts = (observation.tod * 1e18).reshape(-1, 10, 60).swapaxes(0, 1).reshape(10, -1)
+    assert np.abs(np.corrcoef(parts) - np.eye(10)).max() < 0.05
+    qubicml.Network(small).reconstruct(observation)
+    assert np.array_equal(streams[0], np.random.get_state()[1])  # noqa: NPY002
+    assert torch.equal(streams[1], torch.get_rng_state())
+
+
 def test_spans_cover_the_scan_once_and_keep_scans_that_fit():
     acquisition = make_acquisition(50, **CASES["drifts"])
     for most, ranks, keep in (100, 1, False), (333, 4, False), (450, 1, True), (150, 3, True):

@@ -81,6 +81,7 @@ def test_a_dict_is_never_run(tmp_path):
         ("[sky]\nnsides = 8", "did you mean 'sky.nside'"),
         ("nside = 8", "did you mean 'sky.nside'"),
         ("[instrument]\nfrequency_ghz = 150e9", "instrument.frequency_ghz.*GHz"),
+        ("[instrument]\nfrequency_ghz = 150e3", "instrument.frequency_ghz.*GHz"),
         ("[scan]\nradius_deg = nan", "scan.radius_deg"),
         ("# nothing", "holds no settings"),
         ("[sky", "line 1|end of document"),
