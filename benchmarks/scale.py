@@ -17,9 +17,14 @@ import qubicml
 from operators.kernels.threads import in_threads
 
 SCANNING = """
-sky = {{nside = 256}}
-noise = {{seed = 1}}
-scan = {{kind = "sweep", duration_h = {hours}, period_s = 0.0064, plate = "stepped", start = "{start}"}}
+sky.nside = 256
+noise.seed = 1
+[scan]
+kind = "sweep"
+start = 2016-01-01 21:00:00
+duration_h = {hours}
+period_s = 0.0064
+plate = "stepped"
 """
 
 
@@ -66,7 +71,7 @@ def ranks(folder, _):
 
 def hour(folder, hours):
     """992 detectors at 156.25 Hz with τ = 10 ms, through the commands with no options."""
-    (folder / "scan.toml").write_text(SCANNING.format(hours=hours, start="2016-01-01 21:00:00"))
+    (folder / "scan.toml").write_text(SCANNING.format(hours=hours))
     took, peak = run_command("simulate", folder / "scan.toml", "-o", folder / "obs.h5")
     print(f"simulate: {took:.0f} s and {peak:.1f} GiB", flush=True)
     took, peak = reconstruct(folder)

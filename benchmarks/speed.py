@@ -4,7 +4,8 @@
 
 The baseline is timed up to its first pass whose errors on the patch, in I and in Q/U and in every
 band, are all within 5% of a converged solve's. qubicml is timed to its own default stop, and its
-errors must be that close too.
+errors must be that close too. A smaller error does not count: an early pass has one where noise
+rules, because it has yet to recover the signal.
 """
 
 import argparse
@@ -49,7 +50,7 @@ JOBS = {
     },
 }
 MARGIN = 1.05
-CONVERGED = {"tolerance": 1e-7, "max_passes": 80}
+CONVERGED = {"tolerance": 1e-6, "max_passes": 80}
 BASELINE_PASSES = 400
 SAMPLED_PASSES = 6
 BATCH = 32
@@ -167,7 +168,8 @@ def run_job(name, folder, quick):
     ours["error_ratio"] = (qubicml.rms_error(maps.sky, truth, patch) / best).max()
 
     def good_enough(estimate, of=observation):
-        return (qubicml.rms_error(estimate, truth, patch) < MARGIN * converged_error(of)).all()
+        ratios = qubicml.rms_error(estimate, truth, patch) / converged_error(of)
+        return (np.abs(ratios - 1) < MARGIN - 1).all()
 
     passes = count_jacobi_passes(network, observation.tod, good_enough) if quick else None
     ours |= time_qubicml(folder / "observation.h5", further, good_enough, folder, 1 if quick else 3)

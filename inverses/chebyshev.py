@@ -35,8 +35,6 @@ SPREAD_WEIGHT = 1.0
 JUDGED_DEPTH = 0.01
 # Once the other pixels hold most of the residual, the error is taken as this many times the judged.
 JUDGED_MARGIN = 3
-# A residual this many times the least so far shows that rounding has led the solve astray.
-ASTRAY = 10
 
 
 @inverts(Projection)
@@ -234,7 +232,7 @@ class _Monitor:
             self.last, solution.sky = step, step.solution
             judged, imbalance = self._judged_size(step)
             solution.history.append((judged / (self.initial or 1)) ** 0.5)
-            if not solution.history[-1] > ASTRAY * min(solution.history):
+            if not solution.astray:
                 self.last_sound_sky = step.solution
             if taken:
                 self.count_pass(step.solution)

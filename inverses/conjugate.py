@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 LinearMap = Callable[[Tensor], Tensor]
+ASTRAY = 10
 
 
 class Status(StrEnum):
@@ -34,6 +35,11 @@ class Solution:
     @property
     def failed(self) -> bool:
         return self.status in (Status.MAX_PASSES, Status.STALLED)
+
+    @property
+    def astray(self) -> bool:
+        """Whether rounding has driven the latest residual far above the least."""
+        return self.history[-1] > ASTRAY * min(self.history)
 
     def __str__(self) -> str:
         residual = f", residual {min(self.history):.1e}" if self.history else ""

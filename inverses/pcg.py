@@ -18,8 +18,9 @@ def pcg(
 ) -> Solution:
     """Solve A x = b from zero until |b − A x| < tolerance · |b|.
 
-    If the tolerance is not met, the status says so and the sky is the best finite iterate. The
-    passes are in the precision of `projected`, and the sums in float64.
+    If the tolerance is not met, the status says so and the sky is the best finite iterate: the
+    last that rounding has not led astray. The passes are in the precision of `projected`, and
+    the sums in float64.
     """
     size = torch.linalg.vector_norm(projected, dtype=torch.float64).item()
     # Below this, the residual that the steps carry along no longer describes the iterate.
@@ -37,10 +38,12 @@ def pcg(
         in_precision(normal), in_precision(precondition or torch.clone), start, projected.double()
     )
     solution = Solution(start.to(projected.dtype), Status.STALLED, 0)
+    sound = solution.sky
     for count, step in enumerate(steps):
         residual = step.residual.norm().item() / size if size else 0.0
         solution.sky, solution.passes = step.solution.to(projected.dtype), count * passes_per_step
         solution.history.append(residual)
+        sound = sound if solution.astray else solution.sky
         if callback and count:
             callback(solution)
         if residual < max(tolerance, floor):
@@ -49,4 +52,5 @@ def pcg(
         if solution.passes >= max_passes:
             solution.status = Status.MAX_PASSES
             break
+    solution.sky = sound
     return solution

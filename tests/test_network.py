@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -243,6 +245,16 @@ class TestPCG:
         assert plain.history[0] == 1 and plain.history[-1] < 2e-3 <= plain.history[-2]
         assert helped.passes < plain.passes
         assert (np.abs(helped.sky - plain.sky) < 0.5 * plain.sigma)[0][:, plain.patch[0]].all()
+
+    def test_an_iterate_that_went_astray_is_not_returned(self):
+        sizes, calls = torch.linspace(1, 3, 50, dtype=torch.float64), itertools.count()
+        wanted = torch.ones(50, dtype=torch.float64)
+
+        def failing(x):
+            return sizes * x if next(calls) < 8 else 1e-6 * x + (x.roll(1) - x.roll(-1))
+
+        solution = qubicml.pcg(failing, sizes * wanted, tolerance=1e-12, max_passes=9)
+        assert solution.astray and relative_error(solution.sky, wanted) < 1e-3
 
     def test_a_tolerance_beyond_float32_is_reported_and_the_map_is_good(
         self, small, small_observation

@@ -107,7 +107,7 @@ def parse_dict(text: str) -> dict[str, Any]:
     try:
         statements = ast.parse("\n".join(lines)).body
     except SyntaxError as error:
-        raise InputError(f"line {error.lineno}: {error.msg}") from None
+        raise InputError(f"line {error.lineno}: " * bool(error.lineno) + error.msg) from None
     except (RecursionError, MemoryError):
         raise InputError("a value is nested too deeply") from None
     values: dict[str, Any] = {}

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
+import erfa
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial.transform import Rotation
 
-from qubicml.astrometry import turn_to
 from qubicml.errors import InputError
 from qubicml.instrument.constants import Constants
 from qubicml.instrument.model import Instrument, Peaks
@@ -45,8 +44,7 @@ def trace_optics(nominal: Instrument, pointing: Pointing, constants: Constants) 
     turn = -2 * constants.detector_turns()[..., None, None]
     axes = axes * np.cos(turn) + np.cross(directions, axes) * np.sin(turn)
     x, y, pitch = (constants.by_sub_band(name) for name in ("pointing_x", "pointing_y", "pitch"))
-    offsets = Rotation.from_rotvec(np.stack([-y, x, pitch], -1).reshape(-1, 3)).as_matrix()
-    offsets = offsets.reshape(*x.shape, 3, 3).swapaxes(-1, -2)
+    offsets = erfa.rv2m(np.stack([-y, x, pitch], -1))
     return Optics(
         rotations=_with_mount_offsets(pointing, constants),
         directions=directions @ offsets,
@@ -61,6 +59,8 @@ def _with_mount_offsets(pointing: Pointing, constants: Constants) -> NDArray:
     azimuth, elevation = (np.degrees(constants[name].item()) for name in ("azimuth", "elevation"))
     if not (azimuth or elevation):
         return pointing.galactic_to_instrument
+    from qubicml.astrometry import turn_to
+
     read = turn_to(pointing.azimuth, pointing.elevation, pointing.pitch)
     true = turn_to(pointing.azimuth + azimuth, pointing.elevation + elevation, pointing.pitch)
     return true @ read.swapaxes(1, 2) @ pointing.galactic_to_instrument
