@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -52,21 +53,25 @@ def pointings(folder, _):
 
 
 def ranks(folder, _):
-    """The whole command, on ranks of one thread each."""
+    """Ranks of one thread each: the whole command, and the library's call without the start-up."""
     mpiexec = Path(sys.executable).with_name("mpiexec")
     for count in 10_000, 100_000:
-        observed(folder, scan={"pointings": count})
+        path = observed(folder, scan={"pointings": count})
+        call = f"lambda: qubicml.reconstruct_file({str(path)!r})"
+        script = f"import qubicml, timing; print(min(timing.seconds({call}) for _ in 'ab'))"
         os.environ["OMP_NUM_THREADS"], times, maps = "1", [], []
-        for size in 1, 2:
-            runs = [reconstruct(folder, launcher=[mpiexec, "-n", size])[0] for _ in range(2)]
-            times.append(min(runs))
+        for size in "12":
+            launcher = [mpiexec, "-n", size]
+            printed = subprocess.check_output(
+                [*launcher, sys.executable, "-c", script], cwd=Path(__file__).parent
+            )
+            times.append([reconstruct(folder, launcher=launcher)[0], float(printed.split()[0])])
             maps.append(qubicml.read_maps(folder / "maps.fits"))
+        for name, (one, two) in zip(("command", "library"), np.transpose(times), strict=True):
+            print(f"{count:,}, {name}: {one:.1f} s and {two:.1f} s, {one / two:.2f} times as fast")
         patch = maps[0].coverage[0] > 0.1 * maps[0].coverage.max()
         one, two = (x.sky[0][:, patch] for x in maps)
-        print(
-            f"{count:,}: {times[0]:.1f} s and {times[1]:.1f} s, {times[0] / times[1]:.2f} times as "
-            f"fast; the maps differ by {np.linalg.norm(two - one) / np.linalg.norm(one):.1e}"
-        )
+        print(f"the maps differ by {np.linalg.norm(two - one) / np.linalg.norm(one):.1e}")
 
 
 def hour(folder, hours):

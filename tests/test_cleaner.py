@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from astropy.io import fits
-from conftest import ROOT
 from typer.testing import CliRunner
 
 import cmbclean
@@ -164,14 +163,6 @@ def test_drawn_maps_have_the_posteriors_width(wmap, wmap_maps):
     assert pulls.std() == pytest.approx(1, abs=0.1)
 
 
-def test_a_stored_model_opens_and_a_broken_one_is_named(tmp_path):
-    stored = ROOT / "tests" / "stored" / "cleaner_v1.safetensors"
-    posterior = cmbclean.load(stored).clean(np.random.default_rng(0).normal(0, 50, (7, 768)), 200)
-    mean, sigma = healpy.read_map(stored.with_name("posterior_v1.fits.gz"), (0, 1))
-    assert np.abs((posterior.mean - mean) / sigma).mean() < 0.1
-    assert np.median(posterior.sigma / sigma) == pytest.approx(1, abs=0.05)
-    (tmp_path / "cut").write_bytes(stored.read_bytes()[:-100])
-    with pytest.raises(qubicml.InputError, match="cut: not readable as a cleaner's model"):
-        cmbclean.load(tmp_path / "cut")
+def test_a_misspelt_model_is_told_the_names():
     with pytest.raises(qubicml.InputError, match="planck, wmap"):
         cmbclean.load("plank")

@@ -1,4 +1,3 @@
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -185,23 +184,6 @@ def test_a_network_with_other_modules_needs_them_to_load(tmp_path, small):
     with pytest.raises(qubicml.InputError, match="ContinuousBolometerInverse"):
         qubicml.load_network(tmp_path / "network.h5")
     assert not qubicml.load_network(tmp_path / "network.h5", **choice)["B"].exact
-
-
-def test_version_1_files_open(tmp_path):
-    observation = qubicml.read_observation(STORED / "observation_v1.h5")
-    assert observation.flagged == 3 and observation.noise.knee.all()
-    maps = qubicml.load_network(STORED / "network_v1.h5").reconstruct(observation)
-    stored = np.array(
-        [qubicml.read_sky(STORED / "maps_v1.fits.gz", band=band) for band in range(2)]
-    )
-    assert np.array_equal(np.isnan(stored), maps.sky == qubicml.UNSEEN)
-    assert np.nanmax(np.abs(stored - maps.sky) / maps.sigma) < 0.3
-
-    shutil.copy(STORED / "observation_v1.h5", tmp_path / "newer.h5")
-    with h5py.File(tmp_path / "newer.h5", "a") as file:
-        file.attrs["format_version"] = 99
-    with pytest.raises(qubicml.InputError, match="version 99 needs a newer"):
-        qubicml.read_observation(tmp_path / "newer.h5")
 
 
 READERS = {

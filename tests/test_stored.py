@@ -1,0 +1,67 @@
+"""Files that earlier releases wrote open, and mean what they meant."""
+
+import json
+import shutil
+
+import h5py
+import healpy
+import numpy as np
+import pytest
+from conftest import ROOT
+
+import cmbclean
+import qubicml
+from qubicml.pipeline.ledger import Ledger
+
+STORED = ROOT / "tests" / "stored"
+RUN = STORED / "run_v1"
+
+
+def test_an_observation_a_network_and_maps():
+    observation = qubicml.read_observation(STORED / "observation_v1.h5")
+    assert observation.flagged == 3 and observation.noise.knee.all()
+    maps = qubicml.load_network(STORED / "network_v1.h5").reconstruct(observation)
+    stored = np.array([qubicml.read_sky(STORED / "maps_v1.fits.gz", band=n) for n in range(2)])
+    assert np.array_equal(np.isnan(stored), maps.sky == qubicml.UNSEEN)
+    assert np.nanmax(np.abs(stored - maps.sky) / maps.sigma) < 0.3
+
+
+def test_errors():
+    total, noise, calibration = healpy.read_map(STORED / "errors_v1.fits.gz", (0, 3, 6))
+    solved = total > 0
+    assert solved.any() and total[solved] == pytest.approx(np.hypot(noise, calibration)[solved])
+
+
+def test_a_model_its_result_and_a_checkpoint(tmp_path):
+    cleaner = cmbclean.load(STORED / "cleaner_v1.safetensors")
+    posterior = cleaner.clean(np.random.default_rng(0).normal(0, 50, (7, 768)), 200)
+    mean, sigma = healpy.read_map(STORED / "posterior_v1.fits.gz", (0, 1))
+    assert np.abs((posterior.mean - mean) / sigma).mean() < 0.1
+    assert np.median(posterior.sigma / sigma) == pytest.approx(1, abs=0.05)
+    checkpoint = shutil.copy(STORED / "checkpoint_v1.safetensors", tmp_path)
+    assert cmbclean.train(cleaner.settings, 0, checkpoint).progress.step == 2
+
+
+def test_a_run():
+    assert "report.html" in Ledger(RUN, {}, False, print).stages["report"]["outputs"]
+    cleaner, patch = (
+        cmbclean.load(RUN / "cleaner.safetensors"),
+        cmbclean.load_patch(RUN / "patch.safetensors"),
+    )
+    posterior = cleaner.clean(qubicml.read_maps(RUN / "maps.fits.gz"), 20)
+    stored = qubicml.read_sky(RUN / "cmb.fits.gz")[:, patch.pixels]
+    assert np.abs((posterior.mean - stored) / posterior.sigma).mean() < 0.1
+
+    halves = np.array([qubicml.read_sky(RUN / "halves.fits.gz", band=n) for n in range(4)])
+    analysis = cmbclean.Analysis(patch, 8, 10)
+    powers = analysis.measure(halves[..., patch.pixels].reshape(2, 2, 3, -1))
+    r = json.loads((RUN / "result.json").read_text())["r"]
+    assert analysis.tensor_ratio(powers).value == pytest.approx(r["value"], abs=r["sigma"] / 10)
+
+
+def test_a_newer_format_is_named(tmp_path):
+    newer = shutil.copy(STORED / "observation_v1.h5", tmp_path)
+    with h5py.File(newer, "a") as file:
+        file.attrs["format_version"] = 99
+    with pytest.raises(qubicml.InputError, match="version 99 needs a newer"):
+        qubicml.read_observation(newer)
