@@ -87,8 +87,9 @@ class CoObservationGraph(NormalMatrix):
         size = (powers.max() / max(self.valid_samples, 1)) ** 0.5 / self.white.sigma.min().item()
         size, members = size or 1.0, members.to(self.precision)
         if type(self.weights) is WhiteWeights:
-            # The kernel absorbs these scalings, so the timelines are not copied.
-            back = Sequential(Scaling(space, 1 / size), self.weights, self.observe.T)(members)
+            # The kernel absorbs these scalings, so the timelines are not copied. A mask is
+            # applied by itself, and must come first: d/size alone would underflow float32.
+            back = Sequential(self.weights, Scaling(space, 1 / size), self.observe.T)(members)
         else:
             scaled = members / size
             weighted = self.weights(scaled)

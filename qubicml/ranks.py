@@ -81,7 +81,7 @@ def world() -> Ranks:
 
 def abort() -> None:
     """End the other ranks, which may be waiting for this one."""
-    if mpi := sys.modules.get("mpi4py.MPI"):
+    if launched_ranks() > 1 and (mpi := sys.modules.get("mpi4py.MPI")):
         sys.stderr.flush()
         mpi.COMM_WORLD.Abort(1)
 

@@ -93,13 +93,14 @@ def test_calibrate_then_reconstruct(run, observed):
     ],
 )
 def test_refusals_write_nothing(run, observed, tmp_path, line, message):
-    assert message in run(line)[0]
+    status, output = run(line)
+    assert status == 1 and message in output
     assert sorted(path.name for path in tmp_path.iterdir()) == ["obs.h5", "sky.fits"]
 
 
 def test_a_plot_that_fails_leaves_the_fit(run, observed):
-    status, _ = run(f"{KNOWN_SKY} --fit tau:detector --corner-plot corner.png")
-    assert "shared, determined" in status
+    status, output = run(f"{KNOWN_SKY} --fit tau:detector --corner-plot corner.png")
+    assert status == 1 and "shared, determined" in output
     assert qubicml.read_fit("fit.json")["tau"].value.shape == (16,)
 
 

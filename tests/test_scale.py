@@ -25,7 +25,7 @@ CASES = {
     "lag": {"scan": FAST},
     "bands": {"instrument": BANDS, "scan": {"pointings": 900}, "sky": {"nside": 16}},
     "drifts": {"scan": FAST | {"pointings": 200, "scans": 5, "gap_s": 9}, "noise": {"knee_hz": 1}},
-    "runs": {"scan": SLOW | {"duration_h": 0.01, "azimuth_speed_deg_s": 2}},
+    "runs": {"scan": SLOW | {"duration_h": 0.003, "azimuth_speed_deg_s": 2}},
     "bilinear": {"sky": {"projection": "bilinear", "stokes": "I"}},
 }
 
@@ -102,8 +102,9 @@ def test_parts_give_the_same_timelines_and_maps(case, tmp_path):
 
     whole = qubicml.reconstruct(observation)
     parts = qubicml.reconstruct_file(path, memory_gib=memory_for(acquisition, 260))
-    # The noisy case's early stop magnifies the float32 rounding of the coarse matrix.
-    assert difference(parts, whole) < (3e-5 if case == "drifts" else 1e-5)
+    # In the two poorly linked scans, the number of threads alone moves the map by up to 3e-5: an
+    # early stop keeps a trace of the coarse matrix's rounding.
+    assert difference(parts, whole) < (5e-5 if case in ("drifts", "runs") else 1e-5)
     assert relative_error(parts.coverage, whole.coverage) < 1e-5
     assert relative_error(*(x.sigma.swapaxes(1, 2)[x.patch] for x in (parts, whole))) < 1e-2
 

@@ -85,9 +85,8 @@ def test_reported_covariance_matches_100_noise_draws():
         acquisition, qubicml.simulate_sky(64, acquisition.instrument.frequencies, seed=0)
     )
     network, signal = qubicml.Network(acquisition), acquisition.operator()(truth).float().numpy()
-    draws = [
-        network.reconstruct(signal + network.noise.draw(acquisition, seed)) for seed in range(100)
-    ]
+    noises = (network.noise.draw(acquisition, seed) for seed in range(100))
+    draws = list(network.reconstruct_many(signal + noise for noise in noises))
     maps = draws[0]
     pulls = (np.array([draw.sky_seen for draw in draws]) - truth[..., maps.pixels]) / maps.sigma[
         ..., maps.pixels
