@@ -60,7 +60,7 @@ def library_jobs(settings):
         "load a network": lambda: qubicml.load_network("network.h5"),
         "fit to a known sky": lambda: qubicml.calibrate(observation, ["gain", "plate_angle"], sky),
         "fit 992 gains blind": lambda: qubicml.calibrate(observation, ["gain:detector"]),
-        "map errors": lambda: qubicml.MapErrors(fit, observation, network, maps).total,
+        "map errors": lambda: qubicml.MapErrors(fit, observation).total,
         "clean, 1,000 draws": lambda: cleaner.clean(bands),
     }
 
