@@ -14,13 +14,14 @@ import os
 import sys
 import tempfile
 import time
+import tracemalloc
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from baseline import Baseline
-from timing import memory_gib, reset_peak, run_command, seconds
+from timing import run_command, seconds
 
 import qubicml
 
@@ -57,12 +58,13 @@ BATCH = 32
 
 
 def time_baseline(observation, good_enough, sky, known_passes=None):
-    held, start = memory_gib("VmRSS"), time.perf_counter()
+    tracemalloc.start()
+    start = time.perf_counter()
     baseline = Baseline(observation.acquisition)
     result = {"set_up_s": time.perf_counter() - start}
-    reset_peak()
     baseline.solve(observation.tod, 1, lambda _: False)
-    result["arrays_gib"] = memory_gib() - held  # without its libraries and the timelines
+    result["arrays_gib"] = tracemalloc.get_traced_memory()[1] / 2**30  # without its libraries
+    tracemalloc.stop()
     theirs = np.ascontiguousarray(sky.swapaxes(1, 2)).reshape(baseline.forward.shapein)
     ours = observation.acquisition.operator()(sky.reshape(observation.acquisition.sky_space.shape))
     difference = baseline.forward(theirs).ravel() - ours.numpy().ravel()

@@ -1,10 +1,8 @@
 """Clocks and gauges that the benchmarks share."""
 
-import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -17,15 +15,6 @@ def seconds(function, repeats=1):
         function()
         times.append(time.perf_counter() - start)
     return float(np.median(times))
-
-
-def memory_gib(key="VmHWM"):
-    """This process's peak, or with "VmRSS" what it holds now."""
-    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
-
-
-def reset_peak():
-    Path("/proc/self/clear_refs").write_text("5")
 
 
 def run_command(*arguments, package="qubicml", launcher=()):
