@@ -58,7 +58,8 @@ def ranks(folder, _):
     for count in 10_000, 100_000:
         path = observed(folder, scan={"pointings": count})
         call = f"lambda: qubicml.reconstruct_file({str(path)!r})"
-        script = f"import qubicml, timing; print(min(timing.seconds({call}) for _ in 'ab'))"
+        best = f"min(timing.seconds({call}) for _ in 'ab')"
+        script = f"import qubicml, timing; print('%.3f ' % {best}, end='')"
         os.environ["OMP_NUM_THREADS"], times, maps = "1", [], []
         for size in "12":
             launcher = [mpiexec, "-n", size]

@@ -211,7 +211,9 @@ class _Monitor:
         self.power = None if power is None else float(power)
         graph = inverse.graph
         self.initial = dot(projected, inverse.precondition(projected))
-        self.allowed = inverse.noise_share * int(graph.patch.sum())
+        # Each further map on a focal plane adds smooth modes whose errors eᵀAe weighs too little.
+        neighbours = max(len(graph.patch) // graph.groups - 1, 1)
+        self.allowed = inverse.noise_share * int(graph.patch.sum()) / neighbours
         self.judged = graph.depth > JUDGED_DEPTH
         self.solution = Solution(torch.zeros_like(projected), Status.MAX_PASSES, 0)
 

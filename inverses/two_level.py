@@ -19,7 +19,7 @@ SPACING_RAD = math.radians(3)
 SPACING_BETWEEN_MAPS_RAD = math.radians(2)
 SPACING_PIXELS = 2.5
 MAX_UNKNOWNS = 5000
-ROWS_PER_UNKNOWN = 30
+ROWS_PER_UNKNOWN = 60
 MIN_ROWS = 100_000
 # Added to the coarse matrix, which comes from a sample of rows, so that it overrates no mode: this
 # share of the pixels' blocks, and this many bright hits for each row that the sample stands for.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from operators.kernels.simd import LANES, load, multiply_add, splat, store
+from operators.kernels.simd import LANES, load, multiply_add, prefetch, splat, store
 from operators.kernels.sweep import Rows, fill_responses
 from operators.kernels.threads import kernel
 
@@ -23,6 +23,13 @@ class Terms(NamedTuple):
 
 
 @kernel
+def _names(terms: Terms, term: int, count: int, slot: int) -> bool:
+    """Whether `term` is one of this row's `count`, and is the slot's."""
+    # Tested first, `term < count` would be a branch that no processor can foresee.
+    return (terms.slots[term] == slot) & (term < count)
+
+
+@kernel
 def _add_terms(
     terms: Terms, count: int, mixing: NDArray, node: int, response: NDArray, share: float
 ) -> int:
@@ -32,7 +39,7 @@ def _add_terms(
             continue
         slot = node * len(mixing) + map_
         term, previous = terms.term_of[np.uint64(slot)], splat(terms.responses.dtype.type(0))
-        if term < count and terms.slots[term] == slot:
+        if _names(terms, term, count, slot):
             previous = load(terms.responses, term)
         else:
             term = np.uint32(count)
@@ -82,6 +89,8 @@ def add_pixel_blocks(
                             left = _left_factor(own, offset + peak, half * weight)
                             _add_outer(out, pixels[peak], left, response)
                         else:
+                            for quad in range(0, 3 * maps * maps, LANES):
+                                prefetch(out, 3 * maps * maps * np.int64(pixels[peak]) + quad)
                             count = _add_terms(
                                 terms, count, rows.mixing[band], pixels[peak], response, one
                             )
@@ -92,7 +101,7 @@ def add_pixel_blocks(
                     _add_outer(out, slot * maps + map_, left, response)
                     for other in range(slot - map_, slot):
                         j = terms.term_of[np.uint64(other)]
-                        if j < count and terms.slots[j] == other:
+                        if _names(terms, j, count, other):
                             left = _left_factor(terms.responses, j, weight)
                             _add_outer(out, other * maps + map_, left, response)
 
