@@ -132,7 +132,9 @@ def _define(symbol: Any, instruction: str) -> None:
 
         return a(a, a), emit
 
-    @extending.overload(symbol, strict=False, jit_options={"forceinline": True, "_nrt": False})
+    options: Any = {"forceinline": True, "_nrt": False}
+
+    @extending.overload(symbol, strict=False, jit_options=options)
     def choose(a: Any, b: Any) -> Any:
         if isinstance(a, Vector):
             return (lambda a, b: apply(a, b)) if a == b else lambda a, b: apply(a, splat_wide(b))
