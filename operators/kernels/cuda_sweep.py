@@ -20,8 +20,9 @@ def cuda_sweep(
 ) -> None:
     """`rows` holds the arrays of `Rows` but `mixing`. `sky` and `sums` are (layer, pixel, 3)."""
     pixels, shares, pole, plate, basis, weights, layers = rows
-    detectors = max(read_gains.shape[1], write_gains.shape[1])
-    place, d = divmod(cuda.grid(1), detectors)  # type: ignore[call-arg]
+    detectors = read_gains.shape[1] if read_gains.size else write_gains.shape[1]
+    thread = cuda.grid(1)  # type: ignore[call-arg]
+    place, d = thread // detectors, thread % detectors
     if place >= len(samples):
         return
     t, peaks, value = samples[place], pixels.shape[2] // detectors, 0.0
