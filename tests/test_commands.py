@@ -59,7 +59,8 @@ def observed(run, tmp_path):
     return sky
 
 
-def test_the_main_job(run, reference):
+@pytest.mark.parametrize("method", ["network", "pcg"])
+def test_the_main_job(run, reference, method):
     folder = reference / "fi150_mapmaking"
     inputs = (
         folder / "settings.dict",
@@ -69,9 +70,11 @@ def test_the_main_job(run, reference):
         folder / "tod.h5",
     )
     assert run("import", *inputs, "-o", "obs.h5")[0] == 0
-    status, output = run("reconstruct", "obs.h5", "-o", "maps.fits")
+    status, output = run(
+        "reconstruct", "obs.h5", *(["--method", "pcg"] * (method == "pcg")), "-o", "maps.fits"
+    )
     assert status == 0 and "converged" in output
-    assert fits.getval("maps.fits", "PASSES", 1) <= 10
+    assert method == "pcg" or fits.getval("maps.fits", "PASSES", 1) <= 10
     with h5py.File(folder / "expected.h5") as expected:
         coverage, theirs = expected["coverage_s"][()][None], expected["pcg_map"][()]
     sky, patch = qubicml.read_sky(folder / "sky_0.fits"), coverage > 0.1 * coverage.max()
@@ -102,7 +105,6 @@ def test_a_saved_network_is_reused(run, observed):
 
 def test_options_that_change_the_solve(run, observed):
     assert run("reconstruct", "obs.h5", "-o", "plain.fits")[0] == 0
-    assert run("reconstruct", "obs.h5", "--method", "pcg", "-o", "pcg.fits")[0] == 0
     assert run("reconstruct", "obs.h5", "--estimate-noise", "-o", "estimated.fits")[0] == 0
     prior = "--prior", "sky.fits", "--prior-noise", "1,1"
     assert run("reconstruct", "obs.h5", *prior, "-o", "prior.fits")[0] == 0
@@ -112,11 +114,11 @@ def test_options_that_change_the_solve(run, observed):
 
     coverage = healpy.read_map("plain.fits", 3)
     patch = coverage[None] > 0.1 * coverage.max()
-    plain, by_pcg, estimated, helped, filtered = (
+    plain, estimated, helped, filtered = (
         qubicml.rms_error(healpy.read_map(f"{name}.fits", (0, 1, 2)), observed, patch)[0]
-        for name in ("plain", "pcg", "estimated", "prior", "filtered")
+        for name in ("plain", "estimated", "prior", "filtered")
     )
-    np.testing.assert_allclose([by_pcg, estimated], [plain, plain], rtol=0.05)
+    np.testing.assert_allclose(estimated, plain, rtol=0.05)
     assert (helped < 0.01 * plain).all()
     assert filtered[1] < 0.5 * plain[1]
 
