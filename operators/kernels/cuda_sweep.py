@@ -21,7 +21,7 @@ def cuda_sweep(
     """`rows` holds the arrays of `Rows` but `mixing`. `sky` and `sums` are (layer, pixel, 3)."""
     pixels, shares, pole, plate, basis, weights, layers = rows
     detectors = read_gains.shape[1] if read_gains.size else write_gains.shape[1]
-    thread = cuda.grid(1)  # type: ignore[call-arg]
+    thread: int = cuda.grid(1)  # type: ignore[call-arg]
     place, d = thread // detectors, thread % detectors
     if place >= len(samples):
         return
