@@ -141,10 +141,10 @@ def plot_training(progress: Progress) -> Figure:
     )
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    left.plot(steps, training, label="training")
-    left.plot(steps, loss, label="validation")
+    left.plot(steps, training, label="training", marker=".")
+    left.plot(steps, loss, label="validation", marker=".")
     left.set(xlabel="step", ylabel="−ELBO for each pixel")
     left.legend()
-    right.plot(steps, error, "C1")
+    right.plot(steps, error, "C1", marker=".")
     right.set(xlabel="step", ylabel="validation error, µK", ylim=(0, 1.1 * max(error)))
     return figure
