@@ -1,6 +1,7 @@
 """Maps as missions publish them, brought to a model's unit, ordering, resolution and beam."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from math import isqrt
 from os import PathLike
 from typing import Any
@@ -83,10 +84,12 @@ def read_bands(
                     "give the model's bands, in order of rising frequency"
                 )
 
+    kept_at = cache(partial(read_mask, mask))
+
     def read(path: str | PathLike, frequency: float, beam: float, fallback: Any) -> NDArray:
         temperature = read_sky(path, unit=fallback, frequency_ghz=frequency)[0]
         if mask:
-            temperature[~read_mask(mask, isqrt(len(temperature) // 12))] = np.nan
+            temperature[~kept_at(isqrt(len(temperature) // 12))] = np.nan
         with reading(path, "a HEALPix map"):
             return to_resolution(temperature, beam, survey)
 

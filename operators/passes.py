@@ -75,7 +75,7 @@ class Pass(NamedTuple):
         ]
         if not self.write.size:
             return None
-        return sums[0] if len(sums) == 1 else np.concatenate(sums)[:members]
+        return sums[0] if len(sums) == 1 else np.concatenate(sums)
 
     def _zeros(self, *shape: int, dtype: DTypeLike | None = None) -> NDArray:
         layers = self.rows.layers.max() + 1

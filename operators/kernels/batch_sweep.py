@@ -35,8 +35,7 @@ def _read(sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: 
         i = multiply_add(_response(responses, e, 0), load_wide(sky, cell), i)
         q = multiply_add(_response(responses, e, 1), load_wide(sky, cell + 1), q)
         u = multiply_add(_response(responses, e, 2), load_wide(sky, cell + 2), u)
-    one = splat_wide(sky.dtype.type(1))
-    return multiply_add(one, i, multiply_add(one, q, u))
+    return i + (q + u)
 
 
 @kernel
@@ -110,5 +109,4 @@ def batch_sweep(
             for d in range(count):
                 masked = read_gains.size and timelines.size
                 gain = gains[d] * timelines[0, first + d, t] if masked else gains[d]
-                value = multiply_add(splat_wide(gain), load_wide(values, d), zero)
-                _write(layer, pixels, response, d * peaks, peaks, value)
+                _write(layer, pixels, response, d * peaks, peaks, gain * load_wide(values, d))
