@@ -86,7 +86,7 @@ class ChebyshevInverse(ProjectionInverse):
         if projected.requires_grad or self.graph.normal.trainable:
             residual = projected - self.graph(solution.sky)
             solution.sky = with_gradient(solution.sky, residual, self._solve_for_gradient)
-        return solution
+        return self.finish(solution)
 
     def solve_batch(self, timelines: Tensor) -> list[Solution]:
         """The members share the filter's passes. Each is then checked, and finished, by itself."""
@@ -103,10 +103,13 @@ class ChebyshevInverse(ProjectionInverse):
                 pairs = list(self._terms(projected, with_last_image=True))
                 for member, power in enumerate(powers):
                     own = ((term[member], cast(Tensor, image)[member]) for term, image in pairs)
-                    solutions.append(
-                        self.solve_projected(projected[member], power, None, terms=own)
-                    )
+                    solution = self.solve_projected(projected[member], power, None, terms=own)
+                    solutions.append(self.finish(solution))
         return solutions
+
+    def finish(self, solution: Solution) -> Solution:
+        """The last step of every solve, alone or in a batch."""
+        return solution
 
     def _solve_for_gradient(self, gradient: Tensor) -> Tensor:
         solution = self.solve_projected(gradient, None, None, may_fit=False)

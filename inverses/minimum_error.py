@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from inverses.blocks import inverse_root, times
 from inverses.chebyshev import ChebyshevInverse
-from inverses.conjugate import Callback, Solution, conjugate_gradients, with_gradient
+from inverses.conjugate import Solution, conjugate_gradients, with_gradient
 from inverses.graph import CoObservationGraph
 from inverses.training import minimise
 from operators.harmonics import Harmonics
@@ -94,8 +94,7 @@ class MinimumErrorInverse(ChebyshevInverse):
             whitened = with_gradient(whitened, source - system(whitened), solve)
         return spread(whitened)
 
-    def solve(self, timelines: Tensor, callback: Callback | None = None) -> Solution:
-        solution = super().solve(timelines, callback)
+    def finish(self, solution: Solution) -> Solution:
         solution.sky = self.shrink(solution.sky)
         return solution
 
@@ -104,7 +103,8 @@ class MinimumErrorInverse(ChebyshevInverse):
         graph = self.graph
         with torch.no_grad():
             pairs = [
-                (ChebyshevInverse.solve(self, timelines).sky, sky) for timelines, sky in examples
+                (self.solve_projected(*graph.back_project(timelines), None).sky, sky)
+                for timelines, sky in examples
             ]
         # For Gaussian skies the best spectra are the skies' own, so start from those.
         taper = graph.depth.sqrt()

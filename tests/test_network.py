@@ -219,6 +219,14 @@ def test_the_papers_form_learns_on_skies_it_is_not_scored_on(small):
     assert (after.status, after.passes, trained.count_parameters()) == (Status.UNCHECKED, 3, 9)
 
 
+def test_a_batch_of_the_minimum_error_form_is_filtered_as_one_map_is():
+    acquisition = make_acquisition(4, sky={"nside": 16})
+    network = qubicml.Network(acquisition, "minimum-error")
+    timelines = [tod for tod, _ in qubicml.simulated_examples(acquisition, 5, seed=3)]
+    for tod, maps in zip(timelines, network.reconstruct_many(timelines), strict=True):
+        assert relative_error(maps.sky_seen[:, 1:], network.reconstruct(tod).sky_seen[:, 1:]) < 1e-2
+
+
 def test_transfer_functions(small, small_network):
     np.testing.assert_allclose(small_network.transfer.values, 1, atol=1e-3)
     halved = qubicml.measure_transfer(
