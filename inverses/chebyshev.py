@@ -35,6 +35,9 @@ SPREAD_WEIGHT = 1.0
 JUDGED_DEPTH = 0.01
 # Once the other pixels hold most of the residual, the error is taken as this many times the judged.
 JUDGED_MARGIN = 3
+# Where M overrates the data's weight, rᵀMr is small long before the error is. It takes a few steps
+# to measure by how much.
+LEAST_PASSES = 3
 
 
 @inverts(Projection)
@@ -244,6 +247,7 @@ class _Monitor:
             taken.append((step.length, step.size))
             error = min(self.error(step), JUDGED_MARGIN * self.error.amplification * judged)
             within_noise = imbalance * error <= self.allowed * self._noise_level(step)
+            within_noise &= solution.passes >= LEAST_PASSES
             converged = within_noise or solution.history[-1] <= inverse.tolerance
             if converged or solution.passes >= limit:
                 solution.status = Status.CONVERGED if converged else Status.MAX_PASSES

@@ -191,6 +191,14 @@ class TestEstimation:
         assert (estimated < 1.05 * true).all() and (white > 2 * true).all()
 
 
+def test_weights_far_below_the_white_level_do_not_end_the_solve_at_zero():
+    acquisition = make_acquisition(4, sky={"nside": 16}, noise={"knee_hz": 3000})
+    sky = random_sky(acquisition)
+    maps = qubicml.reconstruct(qubicml.observe(acquisition, sky, presmoothed=True, seed=0))
+    pulls = ((maps.sky - sky) / maps.sigma)[..., maps.patch[0]]
+    assert maps.passes > 0 and pulls.std() == pytest.approx(1, abs=0.2)
+
+
 def test_weights_are_safe_in_float32(small):
     weights = qubicml.WhiteWeights(small.timeline_space, 1e-21)
     tod = torch.full(small.timeline_space.shape, 1e-20)
