@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 import qubicml
-from qubicml.files.calibration import load_hardware
+from qubicml.instrument.calibration_files import load_hardware
 
 SETTINGS = qubicml.Settings(
     sky={"nside": 16, "projection": "bilinear"},

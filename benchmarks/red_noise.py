@@ -14,7 +14,7 @@ import torch
 from scipy import fft
 
 import qubicml
-from operators.correlated_weights import red_spectrum
+from operators.noise.correlated import red_spectrum
 
 SETTINGS = qubicml.Settings(
     instrument={"config": "TD", "tau_s": 0.01},

@@ -15,7 +15,7 @@ from speed import COMMON, JOBS
 from timing import run_command, seconds
 
 import qubicml
-from operators.kernels.threads import in_threads
+from operators.backends.cpu.threads import in_threads
 
 SCANNING = """
 sky.nside = 256

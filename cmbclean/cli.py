@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import cmbclean
+from qubicml.atomic import replacing
 from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, new_app, run_app, stages
 from qubicml.errors import InputError
-from qubicml.files.atomic import replacing
 
 if TYPE_CHECKING:
     from cmbclean.training import Progress

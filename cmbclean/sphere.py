@@ -7,8 +7,8 @@ from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
 from scipy.special import eval_legendre
 
-from operators.harmonics import Harmonics
-from operators.spaces import SkySpace
+from operators.core.harmonics import Harmonics
+from operators.core.spaces import SkySpace
 
 SAMPLED_NSIDE = 16  # finer pixels have the same shapes, made smaller
 

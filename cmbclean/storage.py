@@ -10,8 +10,8 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from qubicml.atomic import replacing
 from qubicml.errors import InputError, require_version
-from qubicml.files.atomic import replacing
 
 VERSION = 1
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from inverses.base import Inverse, inverts
-from operators.base import Operator
-from operators.polarisation import HalfWavePlate, Polariser
-from operators.regrouping import BandSum, Embedding, SubBands, mix_bands
-from operators.scalings import Scaling
+from operators.core.base import Operator
+from operators.instrument.polarisation import HalfWavePlate, Polariser
+from operators.instrument.regrouping import BandSum, Embedding, SubBands, mix_bands
+from operators.instrument.scalings import Scaling
 
 
 def _reciprocal(values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from operators.base import Operator, View
+from operators.core.base import Operator, View
 
 Paired = TypeVar("Paired", bound=Callable[..., Operator])
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from inverses.base import inverts
 from inverses.graph import CoObservationGraph, is_structural
-from inverses.normal import Prior
-from operators.base import Operator
-from operators.projection import Projection
-from operators.regrouping import SubBands
-from operators.sequential import Sequential
+from inverses.solvers.normal import Prior
+from operators.core.base import Operator
+from operators.core.sequential import Sequential
+from operators.instrument.projection import Projection
+from operators.instrument.regrouping import SubBands
 
 
 @inverts(Sequential)

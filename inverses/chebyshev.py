@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from inverses.base import inverts
-from inverses.conjugate import (
+from inverses.graph import CoObservationGraph
+from inverses.projection import ProjectionInverse
+from inverses.solvers.conjugate import (
     Callback,
     ConvergenceError,
     ErrorEstimate,
@@ -21,11 +23,9 @@ from inverses.conjugate import (
     dot,
     with_gradient,
 )
-from inverses.graph import CoObservationGraph
-from inverses.projection import ProjectionInverse
-from operators.kernels.simd import BATCH_LANES
-from operators.passes import LEAST_BATCH
-from operators.projection import Projection
+from operators.backends.cpu.simd import BATCH_LANES
+from operators.backends.passes import LEAST_BATCH
+from operators.instrument.projection import Projection
 
 MAX_TERMS = 18
 # In the fit, the weight of the whole spectrum, relative to the residual that the filter leaves.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from inverses.base import Inverse, inverts
-from operators.bolometer import Bolometer, steps
+from operators.instrument.bolometer import Bolometer, steps
 
 
 @inverts(Bolometer)

@@ -8,7 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from inverses.graph import CoObservationGraph
-from operators.readout import FusedNormal
+from operators.instrument.fused_pointing import FusedNormal
 
 MAX_PAIRS = 2 * 10**9
 
@@ -19,30 +19,30 @@ def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
         plan = graph.normal.plan()
     if len(plan) > 1 or not isinstance(plan[0], FusedNormal):
         raise ValueError("the graph can be written out only when each sample is read by itself")
-    (readout,), stokes = graph.readouts, len(graph.space.stokes)
-    bands = len(readout.mixing)
-    per_row = readout.table.shape[-1] // readout.gains.shape[-1] * bands * stokes
-    rows = math.prod(readout.timeline_shape)
-    if rows * (per_row / readout.planes) ** 2 > MAX_PAIRS:
+    (pointing,), stokes = graph.pointings, len(graph.space.stokes)
+    bands = len(pointing.mixing)
+    per_row = pointing.table.shape[-1] // pointing.gains.shape[-1] * bands * stokes
+    rows = math.prod(pointing.timeline_shape)
+    if rows * (per_row / pointing.planes) ** 2 > MAX_PAIRS:
         raise MemoryError(f"{rows:,} samples are too many to write their graph out")
 
     projection = graph.observe[len(graph.before) + 1]
     pixels, weights, cos, sin = (x.detach().numpy() for x in projection.plain().entries())  # type: ignore[operator]
-    turned = (cos + 1j * sin) * (readout.plate @ [1, 1j])[:, None]
-    intensity, polarised = readout.response[..., None, None]
+    turned = (cos + 1j * sin) * (pointing.plate @ [1, 1j])[:, None]
+    intensity, polarised = pointing.response[..., None, None]
     responses = [intensity + 0 * cos, polarised * turned.real, polarised * turned.imag][:stokes]
-    values = np.array(responses) * weights * readout.gains[:, :, None, None]
+    values = np.array(responses) * weights * pointing.gains[:, :, None, None]
 
     count = graph.space.axes["pixel"]
     position = np.full(12 * graph.space.nside**2, -1)
     position[graph.space.pixel_numbers] = np.arange(count)
     first = (np.arange(bands) * stokes + np.arange(stokes)[:, None]) * count
     columns = first[:, :, None, None, None] + position[pixels].clip(0)
-    lines = np.arange(rows).reshape(readout.timeline_shape).repeat(bands // readout.planes, 0)
+    lines = np.arange(rows).reshape(pointing.timeline_shape).repeat(bands // pointing.planes, 0)
     places = np.broadcast_to(lines[..., None], values.shape).ravel(), columns.ravel()
     values = (values * (position[pixels] >= 0)).ravel()
     pointing = sparse.csr_array((values, places), shape=(rows, bands * stokes * count))
-    pointing = pointing @ sparse.kron(readout.mixing, sparse.eye_array(stokes * count), "csr")
+    pointing = pointing @ sparse.kron(pointing.mixing, sparse.eye_array(stokes * count), "csr")
     mask = graph.white.whole_mask().numpy().ravel()
     return (pointing.T @ sparse.diags_array(mask.astype(float)) @ pointing).tocsr()
 

@@ -9,18 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inverses.normal import NormalMatrix, Prior
-from operators.base import Operator
-from operators.fusion import fuse
-from operators.normal_matrix import coarse_matrix, pixel_blocks
-from operators.polarisation import HalfWavePlate, Polariser
-from operators.projection import Projection
-from operators.readout import FusedProjection, Readout
-from operators.regrouping import BandSum, Embedding, SubBands
-from operators.scalings import Scaling
-from operators.sequential import Sequential
-from operators.spaces import SkySpace, TimelineSpace
-from operators.weights import WhiteWeights
+from inverses.solvers.normal import NormalMatrix, Prior
+from operators.core.base import Operator
+from operators.core.fusion import fuse
+from operators.core.sequential import Sequential
+from operators.core.spaces import SkySpace, TimelineSpace
+from operators.instrument.fused_pointing import FusedPointing, FusedProjection
+from operators.instrument.normal_matrix import coarse_matrix, pixel_blocks
+from operators.instrument.polarisation import HalfWavePlate, Polariser
+from operators.instrument.projection import Projection
+from operators.instrument.regrouping import BandSum, Embedding, SubBands
+from operators.instrument.scalings import Scaling
+from operators.noise.white import WhiteWeights
 
 
 def is_structural(operator: Operator) -> bool:
@@ -107,7 +107,7 @@ class CoObservationGraph(NormalMatrix):
         return self.white.count_valid()
 
     @cached_property
-    def readouts(self) -> list[Readout]:
+    def pointings(self) -> list[FusedPointing]:
         """Rows of W^½ H, as far as each depends on one sample alone.
 
         B, drifts and operators of other kinds are left out. Those only lower the weight of a mode,
@@ -120,30 +120,30 @@ class CoObservationGraph(NormalMatrix):
         plates = [m.phases().detach().numpy() for m in self.after if isinstance(m, HalfWavePlate)]
         with torch.no_grad():
             if grid is None:
-                cores = projection.stokes_readouts()
+                cores = projection.stokes_pointings()
             else:
-                cores = [projection.readout(grid.response.detach().double().numpy(), *plates[:1])]
+                cores = [projection.pointing(grid.response.detach().double().numpy(), *plates[:1])]
             space = projection.output_space.replace(stokes=None)
             fused = [fuse([*before, FusedProjection(core, space), *after])[0] for core in cores]
-        return [cast(FusedProjection, operator).readout for operator in fused]
+        return [cast(FusedProjection, operator).pointing for operator in fused]
 
     @cached_property
     def gain(self) -> float:  # type: ignore[override]
-        sizes = [np.abs(r.peak_weights * r.gains[..., None]).max() for r in self.readouts]
+        sizes = [np.abs(r.peak_weights * r.gains[..., None]).max() for r in self.pointings]
         return float(max(sizes)) or 1.0
 
     @cached_property
     def groups(self) -> int:  # type: ignore[override]
-        return self.readouts[0].group_of_plane[0]
+        return self.pointings[0].group_of_plane[0]
 
     def _assemble(self, part: Callable[..., Tensor], *by_group: NDArray) -> Tensor:
-        """For each group, a part of HᵀWH from the `readouts`, in units of `gain`²."""
-        masked = self.white.mask is not None and len(self.readouts) == 1
+        """For each group, a part of HᵀWH from the `pointings`, in units of `gain`²."""
+        masked = self.white.mask is not None and len(self.pointings) == 1
         flags = self.white.whole_mask().reshape(self.timeline_shape) if masked else None
         groups: list[list[Tensor]] = [[] for _ in range(self.groups)]
-        for readout in self.readouts:
-            unit = readout.replace(gains=readout.gains / self.gain)
-            for plane, group in enumerate(readout.group_of_plane[1]):
+        for pointing in self.pointings:
+            unit = pointing.replace(gains=pointing.gains / self.gain)
+            for plane, group in enumerate(pointing.group_of_plane[1]):
                 groups[group].append(part(unit, plane, flags, *(x[group] for x in by_group)))
         return torch.stack([reduce(Tensor.add_, parts) for parts in groups])
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from inverses.blocks import inverse_root, times
 from inverses.chebyshev import ChebyshevInverse
-from inverses.conjugate import Solution, conjugate_gradients, with_gradient
 from inverses.graph import CoObservationGraph
+from inverses.solvers.blocks import inverse_root, times
+from inverses.solvers.conjugate import Solution, conjugate_gradients, with_gradient
 from inverses.training import minimise
-from operators.harmonics import Harmonics
-from operators.projection import Projection
-from operators.spaces import SpaceError
+from operators.core.harmonics import Harmonics
+from operators.core.spaces import SpaceError
+from operators.instrument.projection import Projection
 
 KNOTS = 10
 # Above this ratio of signal to noise the filter passes all, and a larger one only slows its solve.

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import ChebConv
 
-from inverses.blocks import times
-from inverses.conjugate import Callback, Solution, Status
 from inverses.explicit import grounded_edges
 from inverses.graph import CoObservationGraph
 from inverses.projection import ProjectionInverse
-from operators.projection import Projection
+from inverses.solvers.blocks import times
+from inverses.solvers.conjugate import Callback, Solution, Status
+from operators.instrument.projection import Projection
 
 ORDER = 3
 

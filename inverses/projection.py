@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from inverses.base import Inverse
-from inverses.conjugate import Callback, ConvergenceError, Solution
-from inverses.covariance import PixelCovariance, estimate_covariance
 from inverses.graph import CoObservationGraph
-from inverses.two_level import TwoLevel
-from operators.base import Operator
-from operators.projection import Projection
+from inverses.solvers.conjugate import Callback, ConvergenceError, Solution
+from inverses.solvers.covariance import PixelCovariance, estimate_covariance
+from inverses.solvers.two_level import TwoLevel
+from operators.core.base import Operator
+from operators.instrument.projection import Projection
 
 # This adds about one per cent to the map's error.
 NOISE_SHARE = 0.06

@@ -1,4 +1,3 @@
-from .acquisition import Acquisition as Acquisition
 from .algebra import (
     Adjoint as Adjoint,
     Aperture as Aperture,
@@ -44,18 +43,21 @@ from .algebra import (
     pcg as pcg,
     set_device as set_device,
 )
-from .errors import InputError as InputError
-from .files.errors_file import write_errors as write_errors
-from .files.fit_file import read_fit as read_fit, write_fit as write_fit
-from .files.maps_file import read_maps as read_maps, write_maps as write_maps
-from .files.network_file import load_network as load_network, save_network as save_network
-from .files.observation_file import (
+from .data.noise import NoiseModel as NoiseModel
+from .data.observation import Observation as Observation
+from .data.observation_file import (
     import_timelines as import_timelines,
     open_observation as open_observation,
     read_observation as read_observation,
     write_observation as write_observation,
 )
-from .files.pointing_file import read_pointing as read_pointing
+from .data.pointing_file import read_pointing as read_pointing
+from .data.simulation import expected_maps as expected_maps, observe as observe
+from .errors import InputError as InputError
+from .files.errors_file import write_errors as write_errors
+from .files.fit_file import read_fit as read_fit, write_fit as write_fit
+from .files.maps_file import read_maps as read_maps, write_maps as write_maps
+from .files.network_file import load_network as load_network, save_network as save_network
 from .files.settings_file import read_settings as read_settings
 from .files.sky_file import read_mask as read_mask, read_sky as read_sky
 from .fitting.calibration import calibrate as calibrate
@@ -72,32 +74,33 @@ from .fitting.result import (
     Fit as Fit,
     Standing as Standing,
 )
+from .instrument.acquisition import Acquisition as Acquisition
+from .instrument.pointing import Pointing as Pointing
 from .interop.live import from_qubicsoft as from_qubicsoft
 from .interop.pyoperators import (
     from_pyoperators as from_pyoperators,
     to_pyoperators as to_pyoperators,
 )
-from .maps import Maps as Maps, rms_error as rms_error
-from .network import Network as Network, simulated_examples as simulated_examples
-from .noise.model import NoiseModel as NoiseModel
-from .observation import Observation as Observation
-from .paper import PaperInverse as PaperInverse
-from .pipeline.run import run as run
-from .plots import plot_comparison as plot_comparison, project_patch as project_patch
-from .pointing import Pointing as Pointing
-from .prior import external_prior as external_prior, pixel_noise as pixel_noise
-from .reconstruction import (
+from .mapmaking.maps import Maps as Maps, rms_error as rms_error
+from .mapmaking.network import Network as Network, simulated_examples as simulated_examples
+from .mapmaking.prior import external_prior as external_prior, pixel_noise as pixel_noise
+from .mapmaking.reconstruction import (
     estimate_noise as estimate_noise,
     network_for as network_for,
     reconstruct as reconstruct,
     solve_by_pcg as solve_by_pcg,
 )
+from .mapmaking.transfer import (
+    TransferFunction as TransferFunction,
+    measure_transfer as measure_transfer,
+)
+from .mapmaking.wiener import IsotropicWiener as IsotropicWiener
+from .paper import PaperInverse as PaperInverse
+from .pipeline.run import run as run
+from .plots import plot_comparison as plot_comparison, project_patch as project_patch
 from .settings import ExternalBand as ExternalBand, Settings as Settings
-from .simulation import expected_maps as expected_maps, observe as observe
-from .skies.cmb import cmb_spectra as cmb_spectra
-from .skies.simulation import simulate_sky as simulate_sky
+from .sky.cmb import cmb_spectra as cmb_spectra
+from .sky.simulation import simulate_sky as simulate_sky
 from .streaming.reconstruction import reconstruct_file as reconstruct_file
 from .streaming.simulation import observe_to_file as observe_to_file
-from .transfer import TransferFunction as TransferFunction, measure_transfer as measure_transfer
 from .units import UNSEEN as UNSEEN
-from .wiener import IsotropicWiener as IsotropicWiener

@@ -9,21 +9,22 @@ from inverses.analytic import (
 )
 from inverses.base import Inverse, inverts
 from inverses.chebyshev import ChebyshevInverse
-from inverses.conjugate import ConvergenceError, Solution, Status
 from inverses.dynamic import BolometerInverse, ContinuousBolometerInverse
 from inverses.minimum_error import MinimumErrorInverse
-from inverses.normal import Prior
-from inverses.pcg import pcg
-from operators.base import Adjoint, Operator
-from operators.bolometer import Bolometer
-from operators.checks import condition_number, dot_test
-from operators.correlated_weights import CorrelatedWeights
-from operators.passes import set_device
-from operators.peak_table import PeakTable
-from operators.polarisation import HalfWavePlate, Polariser
-from operators.projection import Projection
-from operators.regrouping import BandSum, Embedding, SubBands
-from operators.scalings import (
+from inverses.solvers.conjugate import ConvergenceError, Solution, Status
+from inverses.solvers.normal import Prior
+from inverses.solvers.pcg import pcg
+from operators.backends.passes import set_device
+from operators.core.base import Adjoint, Operator
+from operators.core.checks import condition_number, dot_test
+from operators.core.sequential import Sequential
+from operators.core.spaces import SkySpace, SpaceError, TimelineSpace
+from operators.instrument.bolometer import Bolometer
+from operators.instrument.peak_table import PeakTable
+from operators.instrument.polarisation import HalfWavePlate, Polariser
+from operators.instrument.projection import Projection
+from operators.instrument.regrouping import BandSum, Embedding, SubBands
+from operators.instrument.scalings import (
     Aperture,
     Atmosphere,
     DetectorIntegration,
@@ -32,7 +33,6 @@ from operators.scalings import (
     Transmission,
     UnitConversion,
 )
-from operators.sequential import Sequential
-from operators.smoothing import PeakGaussian
-from operators.spaces import SkySpace, SpaceError, TimelineSpace
-from operators.weights import WhiteWeights
+from operators.instrument.smoothing import PeakGaussian
+from operators.noise.correlated import CorrelatedWeights
+from operators.noise.white import WhiteWeights

@@ -13,8 +13,8 @@ from rich import progress
 from rich.console import Console
 from typer import Option, Typer
 
+from qubicml.atomic import require_writable, unfinished
 from qubicml.errors import InputError
-from qubicml.files.atomic import require_writable, unfinished
 from qubicml.ranks import abort
 
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from qubicml.astrometry import turn_to
+from qubicml.instrument.astrometry import turn_to
 
 IMAGE_PIXELS = 320
 COLOURS = colormaps["RdBu_r"].with_extremes(bad="0.85")

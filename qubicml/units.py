@@ -6,8 +6,8 @@ from typing import Any
 
 from scipy.constants import c, k
 
-from operators.base import constant
-from operators.scalings import planck_slope
+from operators.core.base import constant
+from operators.instrument.scalings import planck_slope
 from qubicml.errors import InputError
 
 T_CMB = 2.7255  # K (Fixsen 2009)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 import qubicml
-from qubicml.files.calibration import load_hardware
+from qubicml.instrument.calibration_files import load_hardware
 from qubicml.instrument.hardware import Detectors
 
 ROOT = Path(__file__).parents[1]

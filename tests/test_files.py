@@ -13,8 +13,8 @@ from torch.nn.utils import parameters_to_vector
 
 import cmbclean
 import qubicml
-from qubicml.files.atomic import replacing
-from qubicml.simulation import smooth
+from qubicml.atomic import replacing
+from qubicml.data.simulation import smooth
 
 STORED = ROOT / "tests" / "stored"
 

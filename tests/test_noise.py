@@ -4,7 +4,7 @@ import torch
 from conftest import make_acquisition, random_sky, relative_error
 
 import qubicml
-from qubicml.noise.estimation import fit_noise
+from qubicml.data.noise_estimation import fit_noise
 
 RED = {"knee_hz": 0.05, "slope": 1.5, "common_knee_hz": 0.03, "common_slope": 2.5}
 

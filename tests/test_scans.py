@@ -6,7 +6,7 @@ from astropy.time import Time
 from conftest import make_acquisition, random_sky, relative_error
 
 import qubicml
-from qubicml.astrometry import ALTITUDE_M, offline, turn_to
+from qubicml.instrument.astrometry import ALTITUDE_M, offline, turn_to
 
 SWEEP = {
     "kind": "sweep",

@@ -5,8 +5,8 @@ import pytest
 import cmbclean
 import qubicml
 from cmbclean.skies.components import emission
-from qubicml.astrometry import galactic_to_equator
-from qubicml.skies.foregrounds import pysm_foregrounds
+from qubicml.instrument.astrometry import galactic_to_equator
+from qubicml.sky.foregrounds import pysm_foregrounds
 
 
 def test_the_cmb_has_cambs_spectra_and_r_adds_b_modes():

@@ -8,7 +8,7 @@ from scipy import sparse
 from torch import Tensor, nn
 from torch.nn import functional
 
-from operators.base import LinearKernel
+from operators.core.base import LinearKernel
 
 # The pixel itself, then its neighbours from the south-west: those that share an edge count double.
 NEIGHBOUR_WEIGHTS = np.array([4.0, 2, 1, 2, 1, 2, 1, 2, 1])

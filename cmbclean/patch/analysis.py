@@ -15,8 +15,8 @@ from cmbclean.patch.geometry import Patch
 from cmbclean.patch.likelihood import Pairs, TensorRatio, least_squares
 from cmbclean.patch.skies import PatchSource
 from qubicml.errors import InputError
-from qubicml.skies.cmb import cmb_spectra, tensor_spectra
-from qubicml.skies.foregrounds import DUST
+from qubicml.sky.cmb import cmb_spectra, tensor_spectra
+from qubicml.sky.foregrounds import DUST
 
 BB = 2
 ROWS = [0, 1, 2, 0], [0, 1, 2, 1]  # T, E or B on each side of TT, EE, BB and TE

@@ -12,7 +12,7 @@ from cmbclean.patch.filters import HarmonicFilter
 from cmbclean.patch.geometry import Patch
 from cmbclean.patch.network import DEPTH_POWERS
 from cmbclean.patch.settings import PatchModel
-from qubicml.skies.foregrounds import DUST
+from qubicml.sky.foregrounds import DUST
 
 INDEX_SIGMA = 0.1  # of the prior on the dust's spectral index
 

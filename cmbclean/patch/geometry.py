@@ -14,9 +14,9 @@ from torch import Tensor
 from cmbclean.networks.averaging import neighbours
 from cmbclean.patch.modes import Modes
 from cmbclean.sphere import beam_window, pixel_window
-from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError
-from qubicml.prior import pixel_noise
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.mapmaking.prior import pixel_noise
 from qubicml.settings import ExternalBand, Settings
 from qubicml.units import missing
 

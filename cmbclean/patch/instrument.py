@@ -14,13 +14,13 @@ from cmbclean.patch.geometry import Patch
 from cmbclean.patch.settings import PatchSkies
 from cmbclean.patch.skies import PatchSource
 from cmbclean.sphere import beam_window
-from inverses.conjugate import ConvergenceError
-from operators.harmonics import Harmonics
-from operators.spaces import SkySpace
+from inverses.solvers.conjugate import ConvergenceError
+from operators.core.harmonics import Harmonics
+from operators.core.spaces import SkySpace
+from qubicml.data.simulation import observe
 from qubicml.errors import InputError
-from qubicml.network import Network
-from qubicml.simulation import observe
-from qubicml.transfer import measure_transfer
+from qubicml.mapmaking.network import Network
+from qubicml.mapmaking.transfer import measure_transfer
 
 SPLIT_BLOCKS = 64
 SYSTEMATICS_DRAWS = 8

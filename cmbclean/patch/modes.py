@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from operators.harmonics import Harmonics
-from operators.spaces import SkySpace
+from operators.core.harmonics import Harmonics
+from operators.core.spaces import SkySpace
 
 KNOT_SPACING = 10  # in ℓ: about the finest detail that a patch 40° across resolves
 

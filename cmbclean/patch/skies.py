@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from cmbclean.patch.geometry import KIND_OF_ROW, Patch
 from cmbclean.patch.settings import PatchSkies
 from cmbclean.skies.simulator import Source, Split
-from operators.harmonics import Harmonics
-from qubicml.skies.cmb import cmb_spectra, tensor_spectra
-from qubicml.skies.fields import gaussian_alm
-from qubicml.skies.foregrounds import DUST, SYNCHROTRON
+from operators.core.harmonics import Harmonics
+from qubicml.sky.cmb import cmb_spectra, tensor_spectra
+from qubicml.sky.fields import gaussian_alm
+from qubicml.sky.foregrounds import DUST, SYNCHROTRON
 
 KEPT_SKIES = 256
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.constants import h, k
 
-from qubicml.skies.foregrounds import pysm_sky
+from qubicml.sky.foregrounds import pysm_sky
 from qubicml.units import to_cmb
 
 KELVIN_PER_GHZ = 1e9 * h / k

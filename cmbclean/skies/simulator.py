@@ -13,8 +13,8 @@ from cmbclean.skies.shapes import Dice
 from cmbclean.skies.wide import wide_foregrounds
 from cmbclean.sphere import Sphere, beam_window, pixel_window
 from qubicml.files.sky_file import read_variance
-from qubicml.prior import pixel_noise
-from qubicml.skies.cmb import cmb_spectra, temperature_responses
+from qubicml.mapmaking.prior import pixel_noise
+from qubicml.sky.cmb import cmb_spectra, temperature_responses
 
 Split = Literal["training", "validation", "calibration", "test", "noise", "systematics"]
 

@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 import qubicml
+from qubicml.atomic import replacing
 from qubicml.cli.common import (
     NOT_CONVERGED,
     EstimateNoise,
@@ -18,7 +19,6 @@ from qubicml.cli.common import (
 )
 from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError
-from qubicml.files.atomic import replacing
 from qubicml.ranks import require_one_rank
 
 if TYPE_CHECKING:

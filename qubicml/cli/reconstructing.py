@@ -24,7 +24,7 @@ from qubicml.ranks import require_one_rank, world
 
 if TYPE_CHECKING:
     from qubicml import Acquisition, Maps, Prior, Solution
-    from qubicml.files.observation_file import StoredObservation
+    from qubicml.data.observation_file import StoredObservation
 
 
 FixedPlate = Annotated[bool, Option("--fixed-plate", help="The plate really stood still.")]

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
+from qubicml.atomic import replacing
 from qubicml.errors import InputError, reading
-from qubicml.files.atomic import replacing
 from qubicml.fitting.null_space import covariance_root
 from qubicml.fitting.result import Degeneracy, Estimate, Fit, Standing
 from qubicml.instrument.constants import CONSTANTS, PEAK

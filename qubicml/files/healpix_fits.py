@@ -8,7 +8,7 @@ import numpy as np
 from astropy.io import fits
 from numpy.typing import NDArray
 
-from qubicml.files.atomic import replacing
+from qubicml.atomic import replacing
 from qubicml.units import UNSEEN
 
 ROW_PIXELS = 1024

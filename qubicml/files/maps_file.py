@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from qubicml.errors import InputError, require_version
 from qubicml.files.healpix_fits import STOKES_COLUMNS, Column, sky_table, write_tables
 from qubicml.files.sky_file import opening_fits, read_columns
-from qubicml.maps import Maps
+from qubicml.mapmaking.maps import Maps
 from qubicml.units import UNSEEN
 
 FORMAT, VERSION = "qubicml maps", 1

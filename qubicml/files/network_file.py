@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from inverses.base import Inverse
-from inverses.covariance import PixelCovariance
-from inverses.normal import Prior
-from inverses.two_level import TwoLevel
-from operators.sequential import Sequential
+from inverses.solvers.covariance import PixelCovariance
+from inverses.solvers.normal import Prior
+from inverses.solvers.two_level import TwoLevel
+from operators.core.sequential import Sequential
+from qubicml.data import hdf5
 from qubicml.errors import InputError
-from qubicml.files import hdf5
-from qubicml.network import Network
-from qubicml.transfer import TransferFunction
+from qubicml.mapmaking.network import Network
+from qubicml.mapmaking.transfer import TransferFunction
 
 VERSION = 1
 # Names how the group `set_up` was computed. Under any other name it is computed again.

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from qubicml.errors import InputError
-from qubicml.files.calibration import USUAL_NAMES
+from qubicml.instrument.calibration_files import USUAL_NAMES
 from qubicml.settings import Settings, unknown_key, validate
 
 RENAMED = {

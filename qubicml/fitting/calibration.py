@@ -8,6 +8,9 @@ import torch
 from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
 
+from qubicml.data.noise import NoiseModel
+from qubicml.data.observation import Observation
+from qubicml.data.simulation import sub_band_skies
 from qubicml.errors import InputError
 from qubicml.fitting.descent import Descent, Progress, descend
 from qubicml.fitting.information import ROUGH, measure_information
@@ -16,9 +19,6 @@ from qubicml.fitting.parameters import Layout, Wanted
 from qubicml.fitting.problem import Point, Problem
 from qubicml.fitting.result import Fit, with_bilinear
 from qubicml.fitting.verdict import Verdict
-from qubicml.noise.model import NoiseModel
-from qubicml.observation import Observation
-from qubicml.simulation import sub_band_skies
 
 # The χ² that a last step may be expected to gain, for each value: near the minimum, and at it.
 NEAR, THERE = 1.0, 1e-3
@@ -124,7 +124,7 @@ def _residuals(point: Point) -> NDArray:
 
 def _noise_of(timelines: NDArray, observation: Observation) -> NoiseModel:
     """The noise that `timelines` show: uniform and white if the observation states none at all."""
-    from qubicml.noise.estimation import fit_noise
+    from qubicml.data.noise_estimation import fit_noise
 
     def rms(values: NDArray) -> float:
         where = True if observation.valid is None else observation.valid

@@ -9,12 +9,12 @@ import torch
 from ducc0.healpix import Healpix_Base
 from torch import Tensor
 
-from inverses.conjugate import ErrorEstimate, conjugate_gradients
 from inverses.projection import ProjectionInverse
-from operators.base import Operator
-from operators.sequential import Sequential
-from qubicml.acquisition import Acquisition
+from inverses.solvers.conjugate import ErrorEstimate, conjugate_gradients
+from operators.core.base import Operator
+from operators.core.sequential import Sequential
 from qubicml.fitting.model import Model, inner
+from qubicml.instrument.acquisition import Acquisition
 
 # A solve is damped as by a prior about its start, with this share of the weight that the sky's own
 # variance would give, but at most this share of the deepest pixel's. That stills only the pixels

@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from operators import derivatives
-from operators.base import Operator
-from operators.bolometer import Bolometer, steps
-from operators.readout import FusedProjection, Readout
-from operators.regrouping import Embedding
-from operators.spaces import SkySpace
-from qubicml.acquisition import Acquisition
+from operators.core.base import Operator
+from operators.core.spaces import SkySpace
+from operators.instrument import derivatives
+from operators.instrument.bolometer import Bolometer, steps
+from operators.instrument.fused_pointing import FusedPointing, FusedProjection
+from operators.instrument.regrouping import Embedding
 from qubicml.fitting.parameters import Layout
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.optics import Optics
 
 # In m or rad, for the rates of change of the peaks' directions, which are smooth and in float64.
@@ -62,34 +62,34 @@ class Model:
             values = torch.from_numpy(constants[name][..., None]).float()
             return (signal.reshape(self.acquisition.tod_shape) / values).reshape(signal.shape)
         terms = [
-            FusedProjection(readout, self.sweep.output_space)(sky.float())
-            for readout in self._derived_readouts(name, kind)
+            FusedProjection(pointing, self.sweep.output_space)(sky.float())
+            for pointing in self._derived_pointings(name, kind)
         ]
         return self._lagged(sum(terms[1:], terms[0]))
 
-    def _derived_readouts(self, name: str, kind: str) -> list[Readout]:
-        acquisition, readout = self.acquisition, self.sweep.readout
+    def _derived_pointings(self, name: str, kind: str) -> list[FusedPointing]:
+        acquisition, pointing = self.acquisition, self.sweep.pointing
         constants = acquisition.constants
         value = constants.by_sub_band(name)
         if kind == "plate":
-            return [derivatives.in_angle(readout, 4)]
+            return [derivatives.in_angle(pointing, 4)]
         if name == "leakage":
-            return [derivatives.in_response(readout, 1 / (1 + value), -1 / (1 - value))]
+            return [derivatives.in_response(pointing, 1 / (1 + value), -1 / (1 - value))]
         if kind == "response":
-            return [derivatives.in_response(readout, 0, 1 / value)]
+            return [derivatives.in_response(pointing, 0, 1 / value)]
         if kind == "peak":
             own = acquisition.instrument.peak_numbers == constants.peak_names.index(name)
-            return [readout.replace(peak_weights=readout.peak_weights * own / value[..., None])]
+            return [pointing.replace(peak_weights=pointing.peak_weights * own / value[..., None])]
 
         here = acquisition.optics
         there = acquisition.with_constants(**{name: constants[name] + GEOMETRY_STEP}).optics
         rates = Optics(*((b - a) / GEOMETRY_STEP for a, b in zip(here, there, strict=True)))
-        terms = derivatives.in_position(readout, rates.rotations, rates.directions, rates.axes)
+        terms = derivatives.in_position(pointing, rates.rotations, rates.directions, rates.axes)
         collected = (
             rates.solid_angles / here.solid_angles + rates.secondary_beam / here.secondary_beam
         )
         weights = rates.weights + here.weights * collected[..., None]
-        return [*terms, readout.replace(peak_weights=weights)] if weights.any() else terms
+        return [*terms, pointing.replace(peak_weights=weights)] if weights.any() else terms
 
 
 class Jacobian:

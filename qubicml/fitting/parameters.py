@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError
+from qubicml.instrument.acquisition import Acquisition
 
 # The fit keeps τ above Δt over this, where exp(Δt/τ)² is still within float64's range.
 SHORTEST_LAG = 300

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from qubicml.acquisition import Acquisition
 from qubicml.errors import InputError
 from qubicml.fitting.null_space import covariance_root
 from qubicml.fitting.result import Fit
-from qubicml.maps import Maps
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.mapmaking.maps import Maps
 from qubicml.plots import COLOURS, project_patch
 
 # The radii, in σ, that hold 68% and 95% of a two-dimensional Gaussian.

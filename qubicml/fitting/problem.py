@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from qubicml.data.noise import NoiseModel
+from qubicml.data.observation import Observation
 from qubicml.errors import InputError
 from qubicml.fitting.free_sky import FreeSky
 from qubicml.fitting.model import Model, WeightedJacobian, inner
 from qubicml.fitting.parameters import Layout
-from qubicml.noise.model import NoiseModel
-from qubicml.observation import Observation
 
 # The χ² that a solve may leave unsolved for each value of the sky, where noise gives one.
 SKY_ERROR = 1e-3

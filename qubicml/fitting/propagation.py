@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 from scipy import linalg
 from torch import Tensor
 
-from inverses.covariance import solve_to_share
+from inverses.solvers.covariance import solve_to_share
+from qubicml.data.observation import Observation
 from qubicml.errors import InputError
 from qubicml.fitting.model import Jacobian, Model
 from qubicml.fitting.null_space import covariance_root
 from qubicml.fitting.parameters import Layout, Parameter
 from qubicml.fitting.result import Fit
-from qubicml.maps import Maps
-from qubicml.network import Network
-from qubicml.observation import Observation
-from qubicml.reconstruction import network_for, reconstruct
+from qubicml.mapmaking.maps import Maps
+from qubicml.mapmaking.network import Network
+from qubicml.mapmaking.reconstruction import network_for, reconstruct
 
 # The share of a map's square, weighted by HᵀWH, that its solve may miss.
 SOLVE_ERROR = 2e-4

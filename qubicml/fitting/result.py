@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import chdtrc
 
-from qubicml.acquisition import Acquisition
+from qubicml.data.observation import Observation
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.constants import CONSTANTS, PEAK
-from qubicml.observation import Observation
 
 Target = TypeVar("Target", Acquisition, Observation)
 # A reduced χ² is bad if it exceeds one by this, and by five of its standard deviations.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from qubicml.errors import InputError
 from qubicml.instrument.constants import Constants
 from qubicml.instrument.model import Instrument, Peaks
-from qubicml.pointing import Pointing
+from qubicml.instrument.pointing import Pointing
 
 
 class Optics(NamedTuple):
@@ -46,7 +46,7 @@ def trace_optics(nominal: Instrument, pointing: Pointing, constants: Constants) 
     x, y, pitch = (constants.by_sub_band(name) for name in ("pointing_x", "pointing_y", "pitch"))
     offsets = erfa.rv2m(np.stack([-y, x, pitch], -1))
     return Optics(
-        rotations=_with_mount_offsets(pointing, constants),
+        rotations=mount_rotations(pointing, constants),
         directions=directions @ offsets,
         axes=axes @ offsets,
         weights=peaks.weight * (nominal.peaks.weight != 0),
@@ -55,11 +55,12 @@ def trace_optics(nominal: Instrument, pointing: Pointing, constants: Constants) 
     )
 
 
-def _with_mount_offsets(pointing: Pointing, constants: Constants) -> NDArray:
+def mount_rotations(pointing: Pointing, constants: Constants) -> NDArray:
+    """From Galactic axes to the instrument's, with the offsets in the mount's readings."""
     azimuth, elevation = (np.degrees(constants[name].item()) for name in ("azimuth", "elevation"))
     if not (azimuth or elevation):
         return pointing.galactic_to_instrument
-    from qubicml.astrometry import turn_to
+    from qubicml.instrument.astrometry import turn_to
 
     read = turn_to(pointing.azimuth, pointing.elevation, pointing.pitch)
     true = turn_to(pointing.azimuth + azimuth, pointing.elevation + elevation, pointing.pitch)

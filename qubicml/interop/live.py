@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from qubicml.acquisition import Acquisition
-from qubicml.files.pointing_file import pointing_from_fields
+from qubicml.data.pointing_file import pointing_from_fields
 from qubicml.files.qubicsoft_dict import settings_from_dict
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.hardware import Hardware
 from qubicml.interop.export_qubicsoft import describe
 

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from operators.base import LinearKernel, Operator
-from operators.spaces import Space, SpaceError
+from operators.core.base import LinearKernel, Operator
+from operators.core.spaces import Space, SpaceError
 
 
 def _their_shape(space: Space) -> tuple[int, ...]:

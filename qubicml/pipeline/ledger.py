@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from qubicml.atomic import replacing, require_writable
 from qubicml.errors import InputError, reading, require_version
-from qubicml.files.atomic import replacing, require_writable
 
 FORMAT, VERSION = "qubicml run", 1
 PACKAGES = ("qubicml", "numpy", "scipy", "torch", "numba", "ducc0", "healpy", "camb")

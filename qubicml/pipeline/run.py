@@ -16,10 +16,10 @@ import qubicml
 from cmbclean.patch.analysis import BASELINES, require_bins
 from cmbclean.patch.bandpowers import SPECTRA
 from cmbclean.patch.geometry import require_cleanable
+from qubicml.atomic import TEMPORARY
 from qubicml.errors import InputError
-from qubicml.files.atomic import TEMPORARY
-from qubicml.files.calibration import load_hardware
 from qubicml.files.healpix_fits import write_skies
+from qubicml.instrument.calibration_files import load_hardware
 from qubicml.pipeline.ledger import Ledger, write_text
 from qubicml.pipeline.simulating import simulate
 from qubicml.settings import Settings

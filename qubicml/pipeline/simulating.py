@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from qubicml.acquisition import Acquisition
+from qubicml.data.observation_file import write_observation
+from qubicml.data.simulation import observe, smooth, sub_band_skies
 from qubicml.files.healpix_fits import write_skies
-from qubicml.files.observation_file import write_observation
-from qubicml.prior import pixel_noise
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.mapmaking.prior import pixel_noise
 from qubicml.settings import Settings
-from qubicml.simulation import observe, smooth, sub_band_skies
-from qubicml.skies.simulation import simulate_sky
+from qubicml.sky.simulation import simulate_sky
 
 SKY, DETECTORS, EXTERNAL = range(1, 4)  # streams of random numbers
 

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inverses.chebyshev import ChebyshevInverse
-from inverses.conjugate import Callback
 from inverses.graph import CoObservationGraph
-from inverses.normal import NormalMatrix, Prior
-from operators.regrouping import Embedding
-from qubicml.files.observation_file import StoredObservation, open_observation
-from qubicml.maps import Maps
-from qubicml.noise.model import NoiseModel
-from qubicml.observation import Observation, dead_detectors
+from inverses.solvers.conjugate import Callback
+from inverses.solvers.normal import NormalMatrix, Prior
+from operators.instrument.regrouping import Embedding
+from qubicml.data.noise import NoiseModel
+from qubicml.data.observation import Observation, dead_detectors
+from qubicml.data.observation_file import StoredObservation, open_observation
+from qubicml.mapmaking.maps import Maps
+from qubicml.mapmaking.reconstruction import Preconditioner, estimate_noise, pcg_for, require_method
 from qubicml.ranks import world
-from qubicml.reconstruction import Preconditioner, estimate_noise, pcg_for, require_method
 from qubicml.settings import SolverSettings
 from qubicml.streaming.share import Share, graph_of
 from qubicml.streaming.spans import budget_for, cut

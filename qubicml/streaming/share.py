@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from inverses.graph import CoObservationGraph
-from qubicml.acquisition import Acquisition
-from qubicml.files.observation_file import StoredObservation
-from qubicml.noise.model import NoiseModel
-from qubicml.observation import survey_samples
+from qubicml.data.noise import NoiseModel
+from qubicml.data.observation import survey_samples
+from qubicml.data.observation_file import StoredObservation
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.streaming.spans import Span
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from qubicml.acquisition import Acquisition
-from qubicml.files.observation_file import creating_observation
-from qubicml.noise.model import NoiseModel
+from qubicml.data.noise import NoiseModel
+from qubicml.data.observation_file import creating_observation
+from qubicml.data.simulation import noise_seed, signal, sub_band_skies
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.ranks import Ranks, world
-from qubicml.simulation import noise_seed, signal, sub_band_skies
 from qubicml.streaming.spans import Span, budget_for, cut
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from operators.kernels.run_sweep import RUN_BLOCK
-from qubicml.acquisition import Acquisition
+from operators.backends.cpu.run_sweep import RUN_BLOCK
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import GIB, available
 
 FORGOTTEN = 1e-9  # the share of an earlier sample that a bolometer may be taken to have lost

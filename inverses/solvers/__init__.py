@@ -1,0 +1,1 @@
+"""The map-making equation, and the ways to solve it."""

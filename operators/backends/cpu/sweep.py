@@ -1,0 +1,141 @@
+"""One pass over the samples: the sky to timelines, timelines to the sky, or both at once.
+
+An *entry* is one peak of one detector in one sub-band (with bilinear projection, one of the peak's
+four pixels). At sample t a detector reads Σ v·(I, Q, U) over its entries, with the response
+v = (w_I, w_P cos χ, w_P sin χ), where χ is twice the peak's angle on the sky plus the plate's 4φ.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from operators.backends.cpu.simd import (
+    LANES,
+    lane_sum,
+    load,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    use_widest_vectors,
+)
+from operators.backends.cpu.threads import kernel
+
+# Samples taken together, so that a tile's axes and weights are fetched once for all of them.
+BLOCK_SAMPLES = 16
+
+
+class Rows(NamedTuple):
+    """One focal plane's rows of the pointing matrix, in the form that the kernels expand."""
+
+    pixels: NDArray  # (sub-band, sample, entry): the pixel's number among those seen
+    shares: NDArray  # (sub-band, sample, entry): bilinear weights; empty for the nearest pixel
+    pole: NDArray  # (sample, 3): the sky's north pole in the instrument's frame
+    plate: NDArray  # (sample, 2): cos 4φ, sin 4φ
+    basis: NDArray  # (sub-band, 6, entry): the two axes to which Q and U are referred
+    weights: NDArray  # (sub-band, 2, entry): w_I, w_P
+    mixing: NDArray  # (sub-band, map): each sub-band's sky as a sum of maps
+    layers: NDArray  # (sub-band,): its number among the distinct rows of `mixing`
+    peaks: tuple[int, ...]  # as long as a detector has entries, which unrolls their loops
+
+
+@kernel
+def polarised_response(
+    basis: NDArray, weights: NDArray, e: int, turns: tuple, tiny: float
+) -> tuple:
+    """w_P (cos χ, sin χ) of one entry. `turns` holds the sample's pole, then cos 4φ and sin 4φ."""
+    x, y, z, plate_cos, plate_sin = turns
+    b = x * basis[0, e] + y * basis[1, e] + z * basis[2, e]
+    a = x * basis[3, e] + y * basis[4, e] + z * basis[5, e]
+    scale = weights[1, e] / (a * a + b * b + tiny)
+    cos, sin = (b * b - a * a) * scale, (a + a) * b * scale
+    return cos * plate_cos - sin * plate_sin, sin * plate_cos + cos * plate_sin
+
+
+@kernel
+def fill_responses(rows: Rows, band: int, t: int, start: int, stop: int, out: NDArray) -> None:
+    """Write one quad (v, 0) for each entry from `start` to `stop`."""
+    use_widest_vectors()
+    turns = rows.pole[t, 0], rows.pole[t, 1], rows.pole[t, 2], rows.plate[t, 0], rows.plate[t, 1]
+    basis, weights, tiny = rows.basis[band], rows.weights[band], out.dtype.type(1e-30)
+    first = np.uint64(start)
+    for j in range(np.uint64(stop - start)):
+        e, quad = first + j, np.uint64(LANES) * j
+        q, u = polarised_response(basis, weights, e, turns, tiny)
+        out[quad], out[quad + np.uint64(1)], out[quad + np.uint64(2)] = weights[0, e], q, u
+        out[quad + np.uint64(3)] = 0
+    if rows.shares.size:
+        shares, zero = rows.shares[band, t, start:stop], splat(out.dtype.type(0))
+        for j in range(stop - start):
+            store(out, j, multiply_add(load(out, j), splat(shares[j]), zero))
+
+
+@kernel
+def _read(sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int) -> float:
+    total = splat(sky.dtype.type(0))
+    for peak in range(peaks):
+        e = np.uint64(first + peak)
+        total = multiply_add(load(responses, e), load(sky, 2 * pixels[e]), total)
+    return lane_sum(total)
+
+
+@kernel
+def _write(
+    sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int, value: float
+) -> None:
+    for peak in range(peaks):
+        e = np.uint64(first + peak)
+        cell = 2 * pixels[e] + 1
+        store(sky, cell, multiply_add(load(responses, e), splat(value), load(sky, cell)))
+
+
+@kernel
+def sweep(
+    samples: NDArray,
+    rows: Rows,
+    read_gains: NDArray,
+    write_gains: NDArray,
+    cells: NDArray,
+    timelines: NDArray,
+    responses: NDArray,
+    values: NDArray,
+) -> None:
+    """Read each detector from the sky, and add what it read back onto the sky.
+
+    The gains are (sub-band, detector). Without `read_gains` the values come from `timelines`
+    (detector, sample); without `write_gains` they go there; with both, `timelines` multiplies them
+    unless it is empty. `cells` is (layer, pixel, 2, 4): the sky, and beside it the sum that is
+    added to, so that reading a pixel also fetches its sum. `values` and `responses` are scratch
+    space for one tile of detectors.
+    """
+    peaks, bands = len(rows.peaks), len(rows.layers)
+    detectors = rows.pixels.shape[2] // peaks
+    for block in range(0, len(samples), BLOCK_SAMPLES):
+        for first in range(0, detectors, len(values)):
+            count = min(len(values), detectors - first)
+            start, stop = first * peaks, (first + count) * peaks
+            for t in samples[block : block + BLOCK_SAMPLES]:
+                for d in range(count):
+                    values[d] = 0 if read_gains.size else 1
+                for band in range(bands):
+                    pixels, response = rows.pixels[band, t, start:], responses[band]
+                    for quad in range((stop - start) // LANES, (stop - start) // 2, LANES):
+                        prefetch(pixels, quad)  # the next tile's indices
+                    fill_responses(rows, band, t, start, stop, response)
+                    if read_gains.size:
+                        sky, gains = cells[rows.layers[band]], read_gains[band, first:]
+                        for d in range(count):
+                            values[d] += gains[d] * _read(sky, pixels, response, d * peaks, peaks)
+                if not write_gains.size:
+                    for d in range(count):
+                        timelines[first + d, t] = values[d]
+                    continue
+                if timelines.size:
+                    for d in range(count):
+                        values[d] *= timelines[first + d, t]
+                for band in range(bands):
+                    pixels, response = rows.pixels[band, t, start:], responses[band]
+                    sky, gains = cells[rows.layers[band]], write_gains[band, first:]
+                    for d in range(count):
+                        _write(sky, pixels, response, d * peaks, peaks, values[d] * gains[d])

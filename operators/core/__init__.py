@@ -1,0 +1,1 @@
+"""Spaces, the operator contract, and the algebra of operators."""

@@ -1,0 +1,111 @@
+"""Chains of operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import cast, overload
+
+from torch import Tensor
+
+from operators.core.base import Operator
+from operators.core.fusion import fuse
+from operators.core.spaces import SpaceError
+
+
+class Sequential(Operator):
+    """Operators applied in the order given, so `Sequential(U, T, A)` is `A @ T @ U`.
+
+    Neighbours are fused into compiled kernels each time the chain is applied, so a swapped module
+    or a changed parameter takes effect at once. Index it by position, slice or symbol.
+    """
+
+    fused: bool
+
+    def __init__(self, *operators: Operator, fused: bool = True) -> None:
+        members: list[Operator] = []
+        for operator in operators:
+            if not isinstance(operator, Operator):
+                raise TypeError(f"a chain holds Operators, not {type(operator).__name__}")
+            if isinstance(operator, Sequential) and operator.fused == fused:
+                members.extend(operator)
+            else:
+                members.append(operator)
+        _check_spaces(members)
+        super().__init__(members[0].input_space, members[-1].output_space)
+        self.fused = fused
+        for position, member in enumerate(members):
+            self.add_module(str(position), member)
+
+    def forward(self, values: Tensor) -> Tensor:
+        for stage in self.plan():
+            values = stage(values)
+        return values
+
+    def adjoint(self, values: Tensor) -> Tensor:
+        return self.T(values)
+
+    def plan(self) -> list[Operator]:
+        """What is run, after fusing."""
+        return fuse(list(self)) if self.fused else list(self)
+
+    @property
+    def T(self) -> Sequential:
+        return Sequential(*(member.T for member in reversed(list(self))), fused=self.fused)
+
+    def plain(self) -> Sequential:
+        return Sequential(*(member.plain() for member in self), fused=False)
+
+    def __iter__(self) -> Iterator[Operator]:
+        return iter(cast(list[Operator], self._modules.values()))
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def index(self, key: int | str) -> int:
+        """The position of the one module with this symbol, such as "P" for P or its inverse."""
+        if not isinstance(key, str):
+            return range(len(self))[key]
+        found = [place for place, member in enumerate(self) if key in (member.symbol, member.label)]
+        if len(found) != 1:
+            labels = " ".join(member.label for member in self)
+            raise KeyError(f"{len(found)} modules are called {key!r} in the chain {labels}")
+        return found[0]
+
+    @overload
+    def __getitem__(self, key: slice) -> Sequential: ...
+    @overload
+    def __getitem__(self, key: int | str) -> Operator: ...
+    def __getitem__(self, key: int | str | slice) -> Operator:
+        if not isinstance(key, slice):
+            return list(self)[self.index(key)]
+        start, stop = (self.index(e) if isinstance(e, str) else e for e in (key.start, key.stop))
+        return Sequential(*list(self)[start : stop : key.step], fused=self.fused)
+
+    def __setitem__(self, key: int | str, operator: Operator) -> None:
+        members = list(self)
+        members[self.index(key)] = operator
+        swapped = Sequential(*members, fused=self.fused)
+        self._modules = swapped._modules
+        self.input_space, self.output_space = swapped.input_space, swapped.output_space
+
+    def __repr__(self) -> str:
+        rows: list[tuple[str, ...]] = [("", "", "module", "kind", "gives", "parameters")]
+        rows += [(str(position), *member.columns()) for position, member in enumerate(self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n  ".join(
+            [f"{type(self).__name__}: {self.input_space} → {self.output_space}", *lines]
+        )
+
+
+def _check_spaces(members: list[Operator]) -> None:
+    if not members:
+        raise ValueError("a chain needs at least one operator")
+    for first, second in pairwise(members):
+        if first.output_space != second.input_space:
+            gives, takes = str(first.output_space), str(second.input_space)
+            pixels = ", on other pixels" if gives == takes else ""
+            raise SpaceError(
+                f"{first.label} gives {gives}, but {second.label} takes {takes}{pixels}"
+            )

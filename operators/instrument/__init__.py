@@ -1,0 +1,1 @@
+"""QUBIC's ten operators, and those that mix bands and choose pixels."""

@@ -1,0 +1,119 @@
+"""Assembled parts of HᵀH for one focal plane of a pointing, which the inverse of P is built from.
+
+Each is over the plane's m pairs of map and Stokes parameter. The pointing's gains must be near one.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from operators.backends.cpu.normal_blocks import Terms, add_coarse_matrix, add_pixel_blocks
+from operators.backends.cpu.simd import LANES
+from operators.backends.cpu.sweep import Rows
+from operators.backends.cpu.threads import in_threads
+from operators.backends.passes import between_flushes, tile_scratch
+from operators.instrument.fused_pointing import FusedPointing
+
+PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.float32)], align=True)
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def pixel_blocks(pointing: FusedPointing, plane: int, mask: Tensor | None) -> Tensor:
+    """Σ mask · h hᵀ within each of the sky's pixels, as (pixel, m, m) in float64."""
+    rows, weights = _rows(pointing, plane, mask)
+    table, maps, stokes = pointing.table, rows.mixing.shape[1], len(pointing.sky.stokes)
+
+    def work(samples: NDArray) -> Tensor:
+        scratch = tile_scratch(rows)[0], _terms(rows, len(table.pixels) * maps, taps=1)
+        partial = torch.empty(len(table.pixels), maps, maps, 3, LANES)
+        total = torch.zeros(len(table.pixels), maps, maps, stokes, stokes, dtype=torch.float64)
+        for run in between_flushes(samples, rows, len(table.pixels)):
+            add_pixel_blocks(run, rows, weights, partial.zero_().numpy(), *scratch)
+            total += partial[..., :stokes, :stokes]
+        return total
+
+    order = table.samples_by_place if mask is None else table.samples
+    half = _total(in_threads(work, order)).transpose(2, 3).reshape(-1, maps * stokes, maps * stokes)
+    in_sky, in_table = pointing.pixel_pairs()
+    blocks = half.new_zeros(pointing.sky.axes["pixel"], *half.shape[1:])
+    blocks[in_sky] = (half + half.mT)[in_table]
+    return blocks
+
+
+def coarse_matrix(
+    pointing: FusedPointing,
+    plane: int,
+    mask: Tensor | None,
+    nodes: NDArray,
+    shares: NDArray,
+    count: int,
+    most: int,
+    within: tuple[int, int],
+) -> Tensor:
+    """ZᵀHᵀ mask H Z as (node × m, node × m) in float32, estimated from at `most` rows.
+
+    Z gives pixel p the value Σ_k shares[p, k] · x[nodes[p, k]], from `count` nodes. These
+    samples start at `within[0]` of a scan of `within[1]`, over all of which the rows are spread.
+    """
+    rows, weights = _rows(pointing, plane, mask)
+    table, stokes, taps = pointing.table, len(pointing.sky.stokes), nodes.shape[1]
+    slots = count * rows.mixing.shape[1]
+    in_sky, in_table = pointing.pixel_pairs()
+    spread = (
+        np.zeros((len(table.pixels), taps), np.uint32),
+        np.zeros((len(table.pixels), taps), np.float32),
+    )
+    spread[0][in_table], spread[1][in_table] = nodes[in_sky], shares[in_sky]
+
+    def work(picks: NDArray) -> Tensor:
+        out = np.zeros((slots, slots, 3, LANES), np.float32)
+        scratch = tile_scratch(rows)[0][0], _terms(rows, slots, taps)
+        add_coarse_matrix(picks, rows, *spread, out, *scratch)
+        return torch.from_numpy(out)
+
+    picks = _pick_rows(rows, weights, most, *within)
+    # Rows whose two brightest peaks fall on the same nodes add to the same blocks: group them.
+    entries = picks["detector"] * len(rows.peaks)
+    first, second = (
+        spread[0][rows.pixels[0, picks["sample"], entries + peak], 0].astype(np.int64)
+        for peak in (0, min(table.taps, len(rows.peaks) - 1))
+    )
+    half = _total(in_threads(work, picks[np.argsort(first * slots + second)]))
+    half = half[..., :stokes, :stokes].transpose(1, 2).reshape(slots * stokes, -1)
+    return half + half.T
+
+
+def _pick_rows(rows: Rows, mask: NDArray, most: int, first: int, samples: int) -> NDArray:
+    """Evenly spread rows, with weights that make up for the rest."""
+    detectors = rows.pixels.shape[2] // len(rows.peaks)
+    count = min(most, samples * detectors)
+    picks, number = np.empty(count, PICK), np.arange(count)
+    picks["sample"], picks["weight"] = number * samples // count, samples * detectors / count
+    picks["detector"] = (
+        number % detectors if count < most else number * GOLDEN_RATIO % 1 * detectors
+    )
+    picks["sample"] -= first
+    picks = picks[(picks["sample"] >= 0) & (picks["sample"] < len(rows.pole))]
+    if mask.size:
+        picks["weight"] *= mask[picks["detector"], picks["sample"]]
+    return picks
+
+
+def _rows(pointing: FusedPointing, plane: int, mask: Tensor | None) -> tuple[Rows, NDArray]:
+    weighted = pointing.replace(peak_weights=pointing.peak_weights * pointing.gains[..., None])
+    _, _, rows = list(weighted.by_plane(np.float32))[plane]
+    return rows, np.empty((0, 0), np.float32) if mask is None else mask[plane].contiguous().numpy()
+
+
+def _terms(rows: Rows, slots: int, taps: int) -> Terms:
+    most = rows.mixing.size * len(rows.peaks) * taps
+    return Terms(
+        np.zeros(most, np.uint32), np.zeros(LANES * most, np.float32), np.zeros(slots, np.uint32)
+    )
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    for part in parts[1:]:
+        parts[0] += part
+    return parts[0]

@@ -1,0 +1,1 @@
+"""Time-ordered data: observations, their noise, their files, and datasets of many."""

@@ -1,0 +1,116 @@
+"""What observation and network files share: a format version, and the acquisition."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from os import PathLike
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from qubicml.atomic import replacing
+from qubicml.data.noise import NoiseModel
+from qubicml.errors import InputError, reading, require_version
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.instrument.hardware import Hardware
+from qubicml.instrument.pointing import Pointing
+from qubicml.settings import Settings
+
+CHUNK = 1, 31, 2048  # focal planes, detectors and samples
+
+
+class _Target(io.FileIO):
+    """Keeps a failure to write from HDF5, which would crash at exit, and raises it on closing."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data).cast("B")
+        try:
+            while left and not self.failure:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.failure = error
+        return len(data)
+
+    def truncate(self, size: Any = None) -> int:
+        return size if self.failure else super().truncate(size)
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+        if self.failure:
+            raise self.failure
+
+
+@contextmanager
+def creating(path: str | PathLike, kind: str, version: int, overwrite: bool) -> Iterator[h5py.File]:
+    with (
+        replacing(path, overwrite) as temporary,
+        _Target(temporary, "w+") as target,
+        h5py.File(target, "w") as file,
+    ):
+        file.attrs.update(format=f"qubicml {kind}", format_version=version)
+        yield file
+
+
+@contextmanager
+def opening(path: str | PathLike, kind: str, version: int) -> Iterator[h5py.File]:
+    with reading(path, f"a qubicml {kind}, so cut or corrupt"), h5py.File(path) as file:
+        if file.attrs.get("format") != f"qubicml {kind}":
+            hint = (
+                "; `qubicml import` makes one from bare timelines" if kind == "observation" else ""
+            )
+            raise InputError(f"not a qubicml {kind}{hint}")
+        require_version(file.attrs["format_version"], version)
+        yield file
+
+
+def write_arrays(file: h5py.Group, name: str, arrays: dict) -> None:
+    group = file.create_group(name)
+    for key, values in arrays.items():
+        values = np.asarray(values)
+        group.create_dataset(key, data=values, fletcher32=values.size > 1)
+
+
+def create_timelines(
+    file: h5py.File, name: str, shape: tuple[int, ...], dtype: DTypeLike, **options: Any
+) -> h5py.Dataset:
+    """With checksums, in chunks that suit reading by time and writing by detector."""
+    chunks = tuple(map(min, shape, CHUNK[-len(shape) :]))
+    return file.create_dataset(name, shape, dtype, chunks=chunks, fletcher32=True, **options)
+
+
+def read_arrays(group: h5py.Group) -> dict[str, NDArray]:
+    return {key: np.asarray(dataset[()]) for key, dataset in group.items()}
+
+
+def write_acquisition(
+    file: h5py.File, acquisition: Acquisition, noise: NoiseModel | None, valid: NDArray | None
+) -> None:
+    # The hardware is stored whole, so the names of the files that it came from are of no use.
+    sources = {"folder", "detectors", "horns", "optics", "beam", "peaks", "hardware"}
+    file["settings"] = acquisition.settings.model_dump_json(
+        exclude={"calibration": sources, "run": True}
+    )
+    file["hardware"] = acquisition.instrument.hardware.model_dump_json()
+    pointing = {field.name: getattr(acquisition.pointing, field.name) for field in fields(Pointing)}
+    arrays = {name: x for name, x in pointing.items() if isinstance(x, np.ndarray)}
+    write_arrays(file, "pointing", arrays)
+    file["pointing"].attrs.update({name: x for name, x in pointing.items() if name not in arrays})
+    if noise is not None:
+        write_arrays(file, "noise", noise.arrays())
+    if valid is not None:
+        create_timelines(file, "flags", valid.shape, "u1", data=~valid, compression=1)
+
+
+def read_acquisition(file: h5py.File) -> tuple[Acquisition, NoiseModel | None]:
+    acquisition = Acquisition(
+        Settings.model_validate_json(file["settings"][()]),
+        Pointing(**read_arrays(file["pointing"]), **file["pointing"].attrs),  # type: ignore[arg-type]
+        Hardware.model_validate_json(file["hardware"][()]),
+    )
+    noise = NoiseModel(**read_arrays(file["noise"])) if "noise" in file else None
+    return acquisition, noise

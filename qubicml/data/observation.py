@@ -1,0 +1,91 @@
+"""Timelines together with all that is needed to reconstruct them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qubicml.data.noise import NoiseModel
+from qubicml.errors import InputError
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.units import UNSEEN
+
+# No detector reads this many watts: larger values are UNSEEN, or not in W.
+MAX_POWER_W = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """Build one with `from_timelines` or `observe`.
+
+    `tod` is (focal plane, detector, sample) in W, and zero where it is not `valid`. `valid` is None
+    if no sample is flagged, and `noise` is None if it is to be estimated from the timelines.
+    """
+
+    acquisition: Acquisition
+    tod: NDArray
+    valid: NDArray | None = None
+    noise: NoiseModel | None = None
+    seed: int | None = None  # of the simulated noise
+
+    @classmethod
+    def from_timelines(cls, acquisition: Acquisition, tod: Any, flags: Any = None) -> Self:
+        """Samples are left out if `flags` is not zero, if they are NaN, inf or UNSEEN, or if their
+        detector is dead: constant while most are not. The noise is that of the settings.
+        """
+        tod = checked_floats(_shaped(np.asarray(tod), acquisition.tod_shape, "the timelines"))
+        valid, low, high = survey_samples(tod, flags)
+        if (dead := dead_detectors(low, high)).any():
+            valid = (np.ones(tod.shape, bool) if valid is None else valid) & ~dead
+        valid = None if valid is None or valid.all() else valid
+        noise = None if acquisition.settings.noise.estimate else NoiseModel.of(acquisition)
+        return cls(acquisition, tod if valid is None else np.where(valid, tod, 0), valid, noise)
+
+    @property
+    def flagged(self) -> int:
+        """The number of samples left out."""
+        return 0 if self.valid is None else self.valid.size - int(np.count_nonzero(self.valid))
+
+
+def _shaped(values: NDArray, shape: tuple[int, int, int], what: str) -> NDArray:
+    planes, detectors, samples = shape
+    if values.shape not in (shape, (planes * detectors, samples), (math.prod(shape),)):
+        raise InputError(
+            f"{what} have shape {values.shape}, but the settings and the pointing give "
+            f"{planes} focal plane(s), {detectors} detectors and {samples} samples"
+        )
+    return values.reshape(shape)
+
+
+def checked_floats(tod: NDArray) -> NDArray:
+    if tod.dtype.kind != "f" or tod.dtype.itemsize < 4:
+        raise InputError(f"the timelines must be float32 or float64 values in W, not {tod.dtype}")
+    return tod.astype(np.float32 if tod.dtype.itemsize == 4 else np.float64, copy=False)
+
+
+def survey_samples(tod: NDArray, flags: Any) -> tuple[NDArray | None, NDArray, NDArray]:
+    """Which samples are usable, unless plainly all, and each detector's least and greatest."""
+    low, high = tod.min(-1, keepdims=True), tod.max(-1, keepdims=True)
+    valid = None
+    if flags is not None or not (np.isfinite(high).all() and (low > UNSEEN / 2).all()):
+        valid = np.isfinite(tod) & (tod > UNSEEN / 2)
+        if flags is not None:
+            flags = np.asarray(flags)
+            every = flags.shape == tod.shape[-1:]
+            valid &= (flags if every else _shaped(flags, tod.shape, "the flags")) == 0
+        low = tod.min(-1, keepdims=True, where=valid, initial=np.inf)
+        high = tod.max(-1, keepdims=True, where=valid, initial=-np.inf)
+    return valid, low, high
+
+
+def dead_detectors(low: NDArray, high: NDArray) -> NDArray:
+    """From the range of each over the whole observation, which is checked too."""
+    if (low > high).all():
+        raise InputError("every sample of the timelines is flagged or not finite")
+    if (largest := max(high.max(), -low.min())) > MAX_POWER_W:
+        raise InputError(f"the timelines reach {largest:.3g}, so they are not in W (about 1e-18)")
+    # A uniform sky without noise gives constant timelines too, but then for every detector.
+    constant, silent = high == low, (high == 0) & (low == 0)
+    return constant if constant.mean() < 0.5 else silent & ~silent.all()

@@ -1,0 +1,41 @@
+"""qubicsoft's pointing files."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+import h5py
+import numpy as np
+
+from qubicml.errors import InputError, reading
+from qubicml.instrument.pointing import Pointing
+from qubicml.settings import Settings
+
+REQUIRED = ("azimuth", "elevation", "angle_hwp", "time")
+
+
+def read_pointing(path: str | PathLike, settings: Settings | None = None) -> Pointing:
+    """Read a pointing file, with the astrometry of `settings`, or else with qubicsoft's.
+
+    The file's date, site and sampling period take the place of those in the settings.
+    """
+    settings = settings or Settings().replace(scan={"astrometry": "qubicsoft"})
+    with reading(path, "a qubicsoft pointing file"), h5py.File(path) as file:
+        datasets = {name: item[()] for name, item in file.items() if isinstance(item, h5py.Dataset)}
+        return pointing_from_fields(dict(file.attrs) | datasets, settings)
+
+
+def pointing_from_fields(stored: Mapping[str, Any], settings: Settings) -> Pointing:
+    if missing := [name for name in REQUIRED if name not in stored]:
+        raise InputError(f"the pointing has no {', '.join(missing)}")
+    if stored.get("fix_az"):
+        raise InputError("fix_az, a scan fixed to the ground, is not supported")
+    units = {"latitude": "deg", "longitude": "deg", "period": "s"}
+    given = {f"{key}_{unit}": float(stored[key]) for key, unit in units.items() if key in stored}
+    # qubicsoft stores the date as JSON text, which may be a list of one.
+    start = np.asarray(stored.get("date_obs", settings.scan.start), dtype=str).item()
+    scan = settings.replace(scan=given | {"start": start.strip("[]\"'")}).scan
+    angles = {name: np.asarray(stored[name], dtype=float) for name in REQUIRED}
+    pointing = Pointing.from_angles(**angles, pitch=stored.get("pitch", 0.0), scan=scan)
+    return replace(pointing, period=scan.period_s) if "period" in stored else pointing

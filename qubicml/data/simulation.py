@@ -1,0 +1,106 @@
+"""Observing a sky."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from operators.core.spaces import SkySpace
+from operators.instrument.smoothing import PeakGaussian
+from qubicml.data.noise import NoiseModel
+from qubicml.data.observation import Observation
+from qubicml.errors import InputError
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.memory import require_room_for_skies
+from qubicml.units import missing
+
+
+def observe(
+    acquisition: Acquisition,
+    sky: Any,
+    noiseless: bool = False,
+    presmoothed: bool = False,
+    seed: int | None = None,
+) -> Observation:
+    """d = H G s + n, for a sky in µK_CMB, Galactic and RING.
+
+    `sky` is (stokes, pixel), or (band, stokes, pixel) with one sky for all bands, each map or each
+    sub-band. `presmoothed` says that it already holds the peak's Gaussian G.
+    """
+    tod = signal(acquisition, sub_band_skies(acquisition, sky, presmoothed))
+    noise, seed = NoiseModel.of(acquisition), noise_seed(acquisition, noiseless, seed)
+    if seed is not None:
+        tod += noise.draw(acquisition, seed)
+    stated = None if acquisition.settings.noise.estimate else noise
+    return Observation(acquisition, tod, noise=stated, seed=seed)
+
+
+def noise_seed(acquisition: Acquisition, noiseless: bool, seed: int | None) -> int | None:
+    """The one given, the settings', or a new one; None if there is to be no noise."""
+    settings = acquisition.settings.noise
+    if noiseless or not settings.simulate:
+        return None
+    seeds = seed, settings.seed, int(np.random.default_rng().integers(2**62))
+    return next(x for x in seeds if x is not None)
+
+
+def signal(acquisition: Acquisition, skies: NDArray) -> NDArray:
+    """H s in float32, for the result of `sub_band_skies`."""
+    seen = skies[..., acquisition.table.pixels]
+    if holes := np.count_nonzero(np.isnan(seen).any((0, 1))):
+        raise InputError(
+            f"the sky has no value in {holes} of the {seen.shape[-1]} pixels that the scan sees"
+        )
+    with torch.no_grad():
+        timelines = acquisition.operator()["U":](skies.reshape(acquisition.sub_band_space.shape))
+    return timelines.float().numpy().reshape(acquisition.tod_shape)
+
+
+def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:
+    """What each sub-band sees, as (sub-band, stokes, pixel), NaN where the sky has no value."""
+    space, count = acquisition.sky_space, len(acquisition.instrument.sub_bands)
+    require_room_for_skies(space.nside, count)
+    skies = np.array(sky, dtype=float, ndmin=3)
+    skies = skies[:, :1] if space.stokes == "I" and skies.shape[1] == 3 else skies
+    allowed = sorted({1, space.bands or 1, count})
+    if skies.shape[1:] != space.shape[-2:] or len(skies) not in allowed:
+        choices = " or ".join(map(str, allowed))
+        raise InputError(
+            f"the sky has shape {np.shape(sky)}; give {choices} of shape {space.shape[-2:]}"
+        )
+    skies[missing(skies)] = np.nan
+    if 1 < len(skies) < count:
+        skies = np.array(
+            [np.tensordot(row[row != 0], skies[row != 0], 1) for row in acquisition.sub_band_mixing]
+        )
+    skies = skies.repeat(count // len(skies), axis=0)
+    instrument = acquisition.instrument
+    return (
+        skies
+        if presmoothed
+        else smooth(skies, space.nside, instrument.peak_fwhm(instrument.frequencies))
+    )
+
+
+def smooth(skies: NDArray, nside: int, fwhm: Any) -> NDArray:
+    """Skies (band, stokes, pixel) under Gaussians in radians. NaN stays, and does not spread."""
+    gaussian = PeakGaussian(SkySpace(nside, stokes="IQU"[: skies.shape[1]], bands=len(skies)), fwhm)
+    known = ~np.isnan(skies).any(1, keepdims=True)
+    # HEALPix's quadrature would leave ripples of 1e-3 of the mean near the poles.
+    mean = np.zeros((*skies.shape[:2], 1))
+    mean[:, :1] = np.nansum(skies[:, :1] * known, -1, keepdims=True) / known.sum(
+        -1, keepdims=True
+    ).clip(1)
+    smoothed = gaussian(np.where(known, skies - mean, 0)).numpy()
+    if not known.all():
+        support = PeakGaussian(SkySpace(nside, stokes="I", bands=len(skies)), fwhm)(known).numpy()
+        smoothed /= np.where(known, support, np.nan)
+    return smoothed + mean
+
+
+def expected_maps(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:
+    """What reconstruction aims at: the sub-bands' skies, weighted into (map, stokes, pixel)."""
+    return np.tensordot(
+        acquisition.sub_band_shares, sub_band_skies(acquisition, sky, presmoothed), 1
+    )

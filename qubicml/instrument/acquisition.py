@@ -1,0 +1,254 @@
+"""An instrument, a scan and a sky: the forward operator H."""
+
+from collections.abc import Callable
+from copy import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import inverses  # noqa: F401  (pairs each operator with its inverse)
+from operators.core.base import Operator, constant
+from operators.core.sequential import Sequential
+from operators.core.spaces import SkySpace, TimelineSpace
+from operators.instrument import scalings
+from operators.instrument.bolometer import Bolometer
+from operators.instrument.peak_table import MergedRuns, PeakTable
+from operators.instrument.polarisation import HalfWavePlate, Polariser
+from operators.instrument.projection import Projection
+from operators.instrument.regrouping import BandSum, SubBands
+from operators.instrument.smoothing import PeakGaussian
+from qubicml.instrument.bands import MapBand, SubBand
+from qubicml.instrument.calibration_files import load_hardware
+from qubicml.instrument.constants import Constants
+from qubicml.instrument.hardware import Hardware
+from qubicml.instrument.model import Instrument
+from qubicml.instrument.optics import Optics, mount_rotations, trace_optics
+from qubicml.instrument.pointing import Pointing
+from qubicml.memory import Needs, available
+from qubicml.settings import Settings
+
+
+class Acquisition:
+    """The forward model. The pointing and the hardware come from the settings unless given."""
+
+    def __init__(
+        self, settings: Settings, pointing: Pointing | None = None, hardware: Hardware | None = None
+    ) -> None:
+        self.settings = settings
+        self.instrument = Instrument(settings, hardware or load_hardware(settings))
+        self.constants = Constants(self.instrument, settings.constants)
+        if pointing is None:
+            from qubicml.instrument.scans import make_pointing, samples_in
+
+            self._needs(samples_in(settings.scan)).samples_within(available(), 1)
+            pointing = make_pointing(settings.scan)
+        self.pointing = pointing
+        self._optics: Optics | None = None
+        self._table: PeakTable | None = None
+        self._merged: MergedRuns | None = None
+
+        chosen = settings.instrument
+        banded = chosen.type != "single"
+        self.sky_space = SkySpace(
+            nside=settings.sky.nside,
+            stokes=settings.sky.stokes,
+            bands=chosen.maps if banded else None,
+        )
+        self.sub_band_space = self.sky_space.replace(bands=chosen.sub_bands if banded else None)
+
+    @property
+    def tod_shape(self) -> tuple[int, int, int]:
+        """(focal plane, detector, sample), as files hold timelines."""
+        return self.settings.instrument.planes, len(self.instrument), len(self.pointing)
+
+    @property
+    def timeline_space(self) -> TimelineSpace:
+        planes, detectors, samples = self.tod_shape
+        return TimelineSpace(detectors, samples, bands=self.sky_space.bands and planes)
+
+    def part(self, start: int, stop: int) -> "Acquisition":
+        """The same instrument, for these samples alone."""
+        return self.with_pointing(self.pointing.part(start, stop))
+
+    def with_pointing(self, pointing: Pointing, merged: MergedRuns | None = None) -> "Acquisition":
+        """The same instrument on another scan, whose `table.merged` may be at hand."""
+        other = copy(self)
+        other._optics = self.optics._replace(rotations=mount_rotations(pointing, self.constants))
+        other.pointing, other._table, other._merged = pointing, None, merged
+        return other
+
+    def with_constants(self, **values: Any) -> "Acquisition":
+        """A copy with other values of some constants, in SI units: `with_constants(tau=0.02)`."""
+        changed = copy(self)
+        changed.settings = self.settings.replace(
+            constants={name: np.ravel(x).tolist() for name, x in values.items()}
+        )
+        changed.constants = Constants(self.instrument, changed.settings.constants)
+        changed._optics = None
+        if not changed.constants.place_peaks_as(self.constants):
+            changed._table = changed._merged = None
+        return changed
+
+    def _needs(self, samples: int) -> Needs:
+        return Needs.of(self.settings, samples, *self.instrument.peaks.weight.shape[1:])
+
+    @property
+    def needs(self) -> Needs:
+        """The memory that making its maps takes."""
+        return self._needs(len(self.pointing))
+
+    @property
+    def optics(self) -> Optics:
+        if self._optics is None:
+            self._optics = trace_optics(self.instrument, self.pointing, self.constants)
+        return self._optics
+
+    @property
+    def table(self) -> PeakTable:
+        """The pointing matrix: built once, and shared by every chain."""
+        if self._table is None:
+            self.needs.samples_within(available(), len(self.pointing))
+            self._table = PeakTable(
+                self.settings.sky.nside,
+                self.optics.rotations,
+                self.optics.directions,
+                self.optics.axes,
+                self.pointing.velocity,
+                bilinear=self.settings.sky.projection == "bilinear",
+                merged=self._merged,
+            )
+        return self._table
+
+    def operator(self) -> Sequential:
+        """A new chain H = B I D L Hw P F A T U, from µK_CMB to W.
+
+        With sub-bands, S comes first and spreads the maps over them, and Sum adds them up before B.
+        """
+        instrument, settings, pointing = self.instrument, self.settings, self.pointing
+        hardware, banded = instrument.hardware, self.sky_space.bands is not None
+        constants, optics, chain = self.constants, self.optics, list[Operator]()
+
+        def add(operator_class: Callable[..., Operator], *arguments: object) -> None:
+            chain.append(
+                operator_class(chain[-1].output_space if chain else self.sky_space, *arguments)
+            )
+
+        def by_band(values: NDArray) -> NDArray:
+            return values if banded else values[0]
+
+        def each(quantity: Callable[[SubBand], Any]) -> NDArray:
+            return by_band(np.array([quantity(sub_band) for sub_band in instrument.sub_bands]))
+
+        if banded:
+            add(SubBands, self.sub_band_mixing)
+        add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
+        add(scalings.Atmosphere, constants["atmosphere_transmission"].mean())
+        add(
+            scalings.Aperture,
+            hardware.horns.count - hardware.horns.closed,
+            each(instrument.horn_radius) * constants.factor("aperture") ** 0.5,
+        )
+        add(scalings.Filter, each(lambda s: 1e9 * s.width) * constants.factor("bandwidth"))
+        add(Projection, self.table, optics.weights)
+        add(HalfWavePlate, np.radians(pointing.angle_hwp) + constants["plate_angle"].mean())
+        add(
+            Polariser,
+            hardware.detectors.grid,
+            settings.instrument.polariser,
+            by_band(constants.by_sub_band("leakage")),
+            by_band(constants.by_sub_band("plate_efficiency")),
+        )
+        add(
+            scalings.DetectorIntegration,
+            by_band(optics.solid_angles) * constants.factor("detector_area"),
+            by_band(optics.secondary_beam),
+        )
+        add(
+            scalings.Transmission,
+            each(instrument.optics_transmission) * constants.factor("optics_transmission"),
+            by_band(constants.detector_gains()) * hardware.detectors.efficiency,
+        )
+        if banded:
+            add(BandSum, settings.instrument.planes)
+        tau = constants["tau"]
+        add(
+            Bolometer, tau if len(tau) > 1 else tau.squeeze(), pointing.period, pointing.scan_starts
+        )
+        return Sequential(*chain)
+
+    def peak_gaussian(self) -> PeakGaussian:
+        """The smoothing of each sub-band's sky by its own peak."""
+        return PeakGaussian(
+            self.sub_band_space, self.instrument.peak_fwhm(self.instrument.frequencies)
+        )
+
+    @cached_property
+    def sub_band_shares(self) -> NDArray:
+        """(map, sub-band): each one's share in its map's response to a uniform sky in µK_CMB."""
+        instrument, maps = self.instrument, self.settings.instrument.maps
+        slopes = scalings.planck_slope(
+            constant(1e9 * instrument.frequencies), self.settings.sky.temperature_k
+        )
+        response = slopes.numpy() * [
+            sub_band.width
+            * instrument.horn_radius(sub_band) ** 2
+            * instrument.optics_transmission(sub_band)
+            * (
+                instrument.detector_solid_angles
+                * instrument.secondary_beam(sub_band)
+                @ weights.sum(-1)
+            )
+            for sub_band, weights in zip(instrument.sub_bands, instrument.peaks.weight, strict=True)
+        ]
+        shares = np.eye(maps).repeat(len(response) // maps, axis=1) * response
+        return shares / shares.sum(1, keepdims=True)
+
+    @cached_property
+    def sub_band_mixing(self) -> NDArray:
+        """(sub-band, map): the sky of each sub-band in terms of the maps.
+
+        A "flat" spectrum gives a sub-band its own map. A "linear" one adds the slope across the
+        neighbouring maps of the same band, and still leaves each map the mean of its sub-bands.
+        """
+        shares, frequencies = self.sub_band_shares, self.instrument.frequencies
+        chosen, own = self.settings.instrument, (shares > 0).T.astype(float)
+        per_band = chosen.maps // len(chosen.bands_ghz)
+        if chosen.spectrum == "flat" or per_band < 2:
+            return own
+        centres = shares @ frequencies
+        runs = np.arange(chosen.maps).reshape(-1, per_band)
+        slopes = np.concatenate(
+            [np.gradient(np.eye(chosen.maps)[run], centres[run], axis=0) for run in runs]
+        )
+        return own + (frequencies - own @ centres)[:, None] * (own @ slopes)
+
+    def map_bands(self) -> list[MapBand]:
+        """The frequency, resolution and unit conversions of each map."""
+        instrument = self.instrument
+        fwhm = instrument.peak_fwhm(instrument.frequencies)
+        return [MapBand.of(instrument.sub_bands, fwhm, shares) for shares in self.sub_band_shares]
+
+    def difference_from(self, other: "Acquisition") -> str | None:
+        """None if the two have one forward operator, or else what differs."""
+        ours, theirs = self.pointing, other.pointing
+        arrays = "galactic_to_instrument", "angle_hwp", "time"
+        if len(ours) != len(theirs) or not all(
+            np.allclose(getattr(ours, name), getattr(theirs, name), rtol=0, atol=1e-9)
+            for name in arrays
+        ):
+            return "scan"
+        for section in ("instrument", "sky"):
+            for name, value in getattr(self.settings, section):
+                if value != getattr(getattr(other.settings, section), name):
+                    return f"{section}.{name}"
+        for name in {*self.constants.given, *other.constants.given}:
+            if (self.constants[name] != other.constants[name]).any():
+                return name
+        same_peaks = np.array_equal(self.instrument.peaks.weight, other.instrument.peaks.weight)
+        return (
+            None
+            if same_peaks and self.instrument.hardware == other.instrument.hardware
+            else "calibration"
+        )

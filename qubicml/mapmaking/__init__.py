@@ -1,0 +1,1 @@
+"""From a dataset to maps, with their noise and goodness of fit."""

@@ -1,1 +1,0 @@
-"""Noise in the timelines: its model, its simulation and its estimation."""

@@ -1,0 +1,150 @@
+"""Galactic foregrounds: built-in dust and synchrotron, or PySM's presets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from ducc0.healpix import Healpix_Base
+from numpy.typing import NDArray
+from scipy.constants import h, k
+
+from operators.core.harmonics import Harmonics
+from qubicml.errors import InputError
+from qubicml.sky.fields import gaussian_sky, power_law
+from qubicml.units import to_cmb
+
+PATCH_HEIGHT = np.sin(np.radians(58))  # |sin b| of QUBIC's field
+INDEX_KNEE = 20  # the ℓ below which an index's spectrum flattens, so that it varies within a patch
+
+
+@dataclass(frozen=True)
+class Foreground:
+    """Log-normal emission that brightens toward the Galactic plane, with Gaussian E and B under it.
+
+    Amplitudes are in µK_CMB at `pivot_ghz` and at the latitude of QUBIC's field. Powers are
+    ℓ(ℓ + 1) C_ℓ/2π at ℓ = 80.
+    """
+
+    pivot_ghz: float
+    brightness: Callable[[NDArray], NDArray]  # I_ν, of the frequency in GHz, to any scale
+    mean: float
+    tt: float
+    ee: float
+    bb: float
+    slope: float
+    plane_width: float  # in sin b
+    index_shift: float = 0  # added to the spectral index everywhere
+    index_scatter: float = 0  # the index's spread across the sky, with C_ℓ ∝ (ℓ + 20)⁻³
+
+    def spectra(self, lmax: int) -> NDArray:
+        """C_ℓ at the pivot, as rows TT, EE, BB and TE."""
+        correlated = 0.35 * np.sqrt(self.tt * self.ee)
+        return np.outer([self.tt, self.ee, self.bb, correlated], power_law(lmax, self.slope))
+
+    def spectrum(self, frequencies: NDArray) -> NDArray:
+        """The emission in µK_CMB over that at the pivot."""
+        every = np.r_[self.pivot_ghz, frequencies]
+        emitted = self.brightness(every) * every**self.index_shift * to_cmb("MJy/sr", every)
+        return emitted[1:] / emitted[0]
+
+    def emission(
+        self,
+        harmonics: Harmonics,
+        height: NDArray,
+        frequencies: NDArray,
+        generator: np.random.Generator,
+    ) -> NDArray:
+        sky = gaussian_sky(harmonics, self.spectra(harmonics.lmax), generator)
+        contrast = sky[0] / self.mean
+        profile = ((PATCH_HEIGHT + self.plane_width) / (height + self.plane_width)) ** 1.2
+        envelope = profile * np.exp(contrast - contrast.var() / 2)
+        template = np.array([self.mean * envelope, *(sky[1:] * envelope**0.8)])
+        scaling = self.spectrum(frequencies)[:, None]
+        if self.index_scatter:
+            ell = np.arange(harmonics.lmax + 1)
+            power = (ell + INDEX_KNEE) ** -3.0
+            power *= 4 * np.pi * self.index_scatter**2 / ((2 * ell + 1) @ power)
+            alm = harmonics.white_alm(1, generator) * np.sqrt(power)[harmonics.ell]
+            scaling = scaling * (frequencies[:, None] / self.pivot_ghz) ** harmonics.synthesise(alm)
+        return scaling[:, None] * template
+
+
+# Polarised amplitudes and spectra are near those that BICEP/Keck and Planck find in this field.
+DUST = Foreground(
+    pivot_ghz=353,
+    brightness=lambda nu: nu ** (3 + 1.54) / np.expm1(h * 1e9 * nu / (k * 20)),
+    mean=400,
+    tt=400,
+    ee=8.8,
+    bb=4.4,
+    slope=-0.42,
+    plane_width=0.02,
+)
+SYNCHROTRON = Foreground(
+    pivot_ghz=23,
+    brightness=lambda nu: nu ** (2 - 3.1),
+    mean=120,
+    tt=60,
+    ee=3,
+    bb=1,
+    slope=-0.8,
+    plane_width=0.05,
+)
+
+
+def built_in_foregrounds(
+    harmonics: Harmonics,
+    nside: int,
+    frequencies: NDArray,
+    generator: np.random.Generator,
+    dust_index_scatter: float = 0,
+) -> NDArray:
+    """A new draw of dust and synchrotron, as (frequency, IQU, pixel) in µK_CMB."""
+    height = np.abs(Healpix_Base(nside, "RING").pix2vec(np.arange(12 * nside**2))[:, 2])
+    dust, synchrotron = (
+        part.emission(harmonics, height, frequencies, generator)
+        for part in (replace(DUST, index_scatter=dust_index_scatter), SYNCHROTRON)
+    )
+    return dust + synchrotron
+
+
+def pysm_sky(presets: Sequence[str], nside: int) -> Any:
+    """A `pysm3.Sky` in µK_CMB. PySM finds its own templates."""
+    try:
+        import pysm3
+    except ImportError:
+        raise InputError("PySM presets need the 'pysm' extra: pip install '.[pysm]'") from None
+    if unknown := [name for name in presets if name not in pysm3.sky.PRESET_MODELS]:
+        raise InputError(f"PySM has no preset {unknown[0]!r}")
+    for name in presets:
+        _refuse_coarse_templates(name, pysm3.sky.PRESET_MODELS[name], nside)
+    return pysm3.Sky(nside=nside, preset_strings=list(presets), output_unit="uK_CMB")
+
+
+def pysm_foregrounds(presets: Sequence[str], nside: int, frequencies: NDArray) -> NDArray:
+    """PySM's presets, as (frequency, IQU, pixel) in µK_CMB."""
+    from astropy.units import GHz
+
+    sky = pysm_sky(presets, nside)
+    return np.array([sky.get_emission(nu * GHz).value for nu in frequencies], dtype=float)
+
+
+def _refuse_coarse_templates(preset: str, configuration: dict, nside: int) -> None:
+    """PySM would repeat their pixels without a word."""
+    from astropy.io import fits
+    from pysm3.utils import RemoteData
+
+    for key, value in configuration.items():
+        if isinstance(value, dict):
+            _refuse_coarse_templates(preset, value, nside)
+        elif key.lower() in ("map_i", "map_q", "map_u", "map_iqu") and "{nside}" not in value:
+            try:
+                native = fits.getval(RemoteData().get(value), "NSIDE", 1)
+            except OSError as error:
+                raise InputError(f"PySM could not load {value}: {error}") from None
+            if native < nside:
+                raise InputError(
+                    f"PySM's {preset!r} has a template at nside {native}, coarser than {nside}: "
+                    f"use nside {native} or less, or the built-in foregrounds"
+                )
