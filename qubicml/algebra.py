@@ -16,9 +16,10 @@ from inverses.solvers.normal import Prior
 from inverses.solvers.pcg import pcg
 from operators.backends.passes import set_device
 from operators.core.base import Adjoint, Operator
+from operators.core.blocks import BlockColumn, BlockDiagonal, BlockRow, Identity, Sum
 from operators.core.checks import condition_number, dot_test
 from operators.core.sequential import Sequential
-from operators.core.spaces import SkySpace, SpaceError, TimelineSpace
+from operators.core.spaces import ProductSpace, SkySpace, SpaceError, TimelineSpace
 from operators.instrument.bolometer import Bolometer
 from operators.instrument.peak_table import PeakTable
 from operators.instrument.polarisation import HalfWavePlate, Polariser

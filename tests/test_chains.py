@@ -85,6 +85,75 @@ def test_the_fast_path_is_the_default(small, small_network):
     assert relative_error(normal(sky.astype(np.float32)), normal(sky)) < 1e-5
 
 
+def test_a_product_space_splits_and_joins():
+    sky, timelines = qubicml.SkySpace(1), qubicml.TimelineSpace(2, 5)
+    space = qubicml.ProductSpace(sky, timelines)
+    parts = torch.rand(4, 3, 12), torch.rand(4, 2, 5)
+    assert space.join(parts).shape == (4, 46)
+    assert all(map(torch.equal, space.split(space.join(parts)), parts))
+    nested = qubicml.ProductSpace(space, sky)
+    assert torch.equal(qubicml.Identity(nested)([parts, parts[0]])[:, :46], space.join(parts))
+    for wrong, message in [
+        (parts[:1], "1 parts are given for the 2"),
+        (parts[::-1], r"\(4, 2, 5\) is not a sky"),
+        ((parts[0], parts[1][0]), "different batch axes"),
+    ]:
+        with pytest.raises(qubicml.SpaceError, match=message):
+            space.join(wrong)
+
+
+def test_sums_and_blocks_are_their_matrices():
+    space, generator = qubicml.TimelineSpace(2, 3), np.random.default_rng(0)
+    a, b = qubicml.Scaling(space, generator.random((2, 3))), Crosstalk(space)
+    A, B = a.dense(), b.dense()
+    row, column = qubicml.BlockRow(a, b), qubicml.BlockColumn(b, a)
+    diagonal = qubicml.BlockDiagonal(a, b)
+    for operator, matrix in [
+        (np.float64(2) * (a @ b) - b + qubicml.Identity(space), 2 * A @ B - B + torch.eye(6)),
+        (row, torch.hstack([A, B])),
+        (column, torch.vstack([B, A])),
+        (-diagonal @ diagonal, -torch.block_diag(A @ A, B @ B)),
+        (row @ diagonal, torch.hstack([A @ A, B @ B])),
+        (row @ (3 * diagonal) @ column, 3 * (A @ A @ B + B @ B @ A)),
+        (column @ row, torch.vstack([B, A]) @ torch.hstack([A, B])),
+    ]:
+        assert relative_error(operator.dense(), matrix) < 1e-14
+
+
+def test_blocks_check_their_spaces(small):
+    chain = small.operator()
+    with pytest.raises(qubicml.SpaceError, match="U, takes .*µK_CMB, but block 1, T, takes"):
+        qubicml.BlockColumn(chain["U"], chain["T"])
+    with pytest.raises(qubicml.SpaceError, match="T, gives .*, but .* A, gives .* W/Hz"):
+        chain["T"] + chain["A"]
+    with pytest.raises(qubicml.SpaceError, match=r"gives \[timelines .*; a sky .*\], but"):
+        qubicml.BlockRow(chain.T, chain.T) @ qubicml.BlockColumn(chain, chain["U"])
+    with pytest.raises(TypeError, match="holds Operators, not list"):
+        qubicml.BlockRow([chain, chain])
+
+
+@pytest.mark.parametrize("written_as", ["blocks", "sum"])
+def test_stacked_scans_never_form_their_timelines(written_as):
+    chains = [make_acquisition(20, scan={"pointings": n}).operator() for n in (30, 40)]
+    weights = [
+        qubicml.WhiteWeights(chain.output_space, 1e-18, np.arange(n) % 3 > 0)
+        for chain, n in zip(chains, (30, 40), strict=True)
+    ]
+    if written_as == "blocks":
+        stack = qubicml.BlockColumn(*chains)
+        normal = stack.T @ (2 * qubicml.BlockDiagonal(*weights)) @ stack
+    else:
+        normal = chains[0].T @ weights[0] @ chains[0] - chains[1].T @ weights[1] @ chains[1]
+    pixels = qubicml.Embedding(normal.input_space, chains[0]["P"].table.pixels[::2])
+    feed = pixels @ qubicml.Scaling(pixels.input_space, 3.0)
+    for operator in normal @ qubicml.Identity(normal.input_space), feed.T @ normal @ feed:
+        (terms,) = operator.plan()
+        assert isinstance(terms, qubicml.Sum)
+        assert [kinds(term) for term in terms] == [["FusedNormal"]] * 2
+        sky = torch.rand(operator.input_space.shape, dtype=torch.float64)
+        assert relative_error(operator(sky), operator.plain()(sky)) < 1e-12
+
+
 def test_a_subclass_that_changes_forward_is_not_fused_away(small):
     class Doubling(qubicml.HalfWavePlate):
         def forward(self, values):

@@ -33,6 +33,26 @@ def correlated_weights():
     return qubicml.CorrelatedWeights(space, [1, 2, 3], valid, period=0.01, starts=[0, 12], **noise)
 
 
+def with_offsets():
+    """H s + G a, where G gives each detector a constant."""
+    chain = tiny().operator()
+    space = chain.output_space
+
+    class Offsets(qubicml.Operator):
+        def forward(self, values):
+            return 1e-20 * values.expand(*values.shape[:-1], space.samples)
+
+    return qubicml.BlockRow(chain, Offsets(space.replace(samples=1), space))
+
+
+def two_scans():
+    return qubicml.BlockColumn(tiny().operator(), tiny(scan={"pointings": 5}).operator())
+
+
+def diagonal(*symbols):
+    return lambda: qubicml.BlockDiagonal(*(tiny().operator()[symbol] for symbol in symbols))
+
+
 # What is undone: "both" ways, "output" (H H⁻¹ = 1), "input" (H⁻¹ H = 1), by a "solve", or None.
 OPERATORS = {
     **{symbol: (member(symbol), "both") for symbol in ("U", "T", "A", "F", "Hw", "D", "I", "B")},
@@ -68,6 +88,13 @@ OPERATORS = {
         None,
     ),
     "W, correlated": (correlated_weights, None),
+    "identity": (lambda: qubicml.Identity(qubicml.SkySpace(1)), "both"),
+    "multiple": (lambda: -2 * tiny().operator(), "solve"),
+    "sum": (lambda: tiny().operator() - 3 * tiny(instrument={"kmax": 2}).operator(), None),
+    "row": (with_offsets, None),
+    "column": (two_scans, None),
+    "diagonal": (diagonal("Hw", "B"), "both"),
+    "diagonal, with L": (diagonal("Hw", "L"), "output"),
 }
 
 

@@ -1,6 +1,5 @@
-"""Batches, parts, ranks and the GPU kernel all give what one pass in memory gives."""
+"""Batches, parts and ranks all give what one pass in memory gives."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,39 +37,6 @@ def difference(found, expected):
     patch = expected.patch
     assert np.array_equal(found.patch, patch)
     return relative_error(*(x.sky.swapaxes(1, 2)[patch] for x in (found, expected)))
-
-
-@pytest.mark.parametrize("case", ["white", "bands", "bilinear"])
-@pytest.mark.parametrize("mask", [None, "samples", "all"])
-def test_a_batch_gives_each_members_pass(case, mask):
-    acquisition, generator = make_acquisition(15, **CASES[case]), torch.Generator().manual_seed(0)
-    chain, space = acquisition.operator(), acquisition.timeline_space
-    shapes = {None: None, "samples": space.shape[-1:], "all": space.shape}
-    valid = mask and torch.rand(shapes[mask], generator=generator) < 0.7
-    weights = qubicml.WhiteWeights(space, 1e-18, valid)
-    skies = torch.randn(19, *chain.input_space.shape, generator=generator)
-    timelines = torch.stack([chain(sky) for sky in skies])
-    assert relative_error(chain(skies), timelines) < 1e-6
-    expected = torch.stack([chain.T(weights(x)) for x in timelines])
-    assert relative_error(chain.T(weights(timelines)), expected) < 1e-6
-    assert relative_error((chain.T @ weights @ chain)(skies), expected) < 1e-5
-
-
-@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-12)])
-def test_merged_runs_give_the_plain_chain(dtype, tolerance):
-    instrument = BANDS | {"maps": 2, "tau_s": 0}
-    acquisition = make_acquisition(200, instrument=instrument, scan=SLOW, sky={"nside": 128})
-    table, chain = acquisition.table, acquisition.operator()
-    generator, index, space = torch.Generator().manual_seed(0), table.index, chain.output_space
-    assert table.shrink() < index.nbytes / 2 and np.array_equal(table.index, index)
-    sky, plain = torch.randn(chain.input_space.shape, generator=generator), chain.plain()
-    tod = plain(sky.double())
-    assert relative_error(chain(sky.to(dtype)), tod) < tolerance
-    for shape in space.shape[-1:], space.shape:
-        weights = qubicml.WhiteWeights(space, 1e-18, torch.rand(shape, generator=generator) < 0.7)
-        expected = plain.T(weights(tod))
-        assert relative_error(chain.T(weights(tod.to(dtype))), expected) < tolerance
-        assert relative_error((chain.T @ weights @ chain)(sky.to(dtype)), expected) < tolerance
 
 
 def test_many_observations_give_their_own_maps(small, small_network, tmp_path):
@@ -189,32 +155,3 @@ def test_a_failing_rank_ends_the_job_with_its_message(small_observation, tmp_pat
     done = mpiexec(*good, ":", *bad)
     assert done.returncode and "lost.h5: no such file" in done.stderr
     assert "Traceback" not in done.stderr and not (tmp_path / "maps.fits").exists()
-
-
-def on_the_gpu():
-    """Every kind of pass, against the CPU's."""
-    for case in "bands", "bilinear":
-        sections = CASES[case] | {"scan": {"pointings": 5}}
-        chain = make_acquisition(120, **sections).operator()
-        valid = np.random.default_rng(0).random(chain.output_space.shape) < 0.7
-        weights = qubicml.WhiteWeights(chain.output_space, 1e-18, valid)
-        sky, results = torch.rand(chain.input_space.shape), []
-        for device in "cpu", "cuda":
-            qubicml.set_device(device)
-            tod = chain(sky)
-            results.append([tod, chain.T(tod * 1e36), (chain.T @ weights @ chain)(sky)])
-        assert max(map(relative_error, *results)) < 1e-5
-
-
-def test_the_gpu_kernel_in_the_simulator():
-    subprocess.run(
-        [sys.executable, "-c", "import test_scale; test_scale.on_the_gpu()"],
-        env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
-        cwd=Path(__file__).parent,
-        check=True,
-    )
-
-
-def test_a_missing_gpu_is_named():
-    with pytest.raises(ValueError, match="cpu or cuda"):
-        qubicml.set_device("gpu")

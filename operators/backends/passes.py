@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from operators.backends.cpu.batch_sweep import batch_sweep
+from operators.backends.cpu.batch_sweep import VISIT_DETECTORS, batch_sweep
 from operators.backends.cpu.run_sweep import RUN_BLOCK, Runs, run_sweep
 from operators.backends.cpu.simd import BATCH_LANES, LANES
 from operators.backends.cpu.sweep import BLOCK_SAMPLES, Rows, sweep
 from operators.backends.cpu.threads import in_threads
-from operators.instrument.peak_table import VISIT_DETECTORS, PeakTable
 
 # Entries handled together: few enough that their pixels stay in the first-level cache.
 TILE_ENTRIES = 288
@@ -23,7 +22,7 @@ LEAST_BATCH = 4
 GPU_THREADS = 128
 
 _device = "cpu"
-_tables_on_gpu: WeakKeyDictionary[PeakTable, dict] = WeakKeyDictionary()
+_tables_on_gpu: WeakKeyDictionary[Any, dict] = WeakKeyDictionary()
 
 
 def set_device(name: str) -> None:
@@ -39,7 +38,7 @@ def set_device(name: str) -> None:
     _device = name
 
 
-def goes_by_runs(table: PeakTable) -> bool:
+def goes_by_runs(table: Any) -> bool:
     """Then a pass takes all the samples in order, and does not need the table's `index`."""
     return _device == "cpu" and table.runs is not None
 
@@ -47,7 +46,7 @@ def goes_by_runs(table: PeakTable) -> bool:
 class Pass(NamedTuple):
     """What to do at `samples`: see `sweep`. Gains that do not apply are empty."""
 
-    table: PeakTable
+    table: Any
     plane: int
     samples: NDArray
     rows: Rows

@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
+from typing import Any, ClassVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from operators.core.spaces import Space
+from operators.core.spaces import Space, as_floats
 
-if TYPE_CHECKING:
-    from operators.core.sequential import Sequential
-
-
-def as_floats(values: Any) -> Tensor:
-    """`values` as a tensor: float32 stays float32, and anything else becomes float64."""
-    if isinstance(values, Tensor):
-        return values if values.dtype == torch.float32 else values.double()
-    array = np.asarray(values)
-    dtype = np.float32 if array.dtype.type is np.float32 else np.float64
-    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+#: What `@`, `+` and `*` build. Those operators are written on top of this contract, so each
+#: enters itself here, and importing `operators.core` imports them all.
+ARITHMETIC: dict[str, Callable[..., Any]] = {}
 
 
 def constant(values: Any) -> Tensor:
@@ -55,9 +46,7 @@ class Operator(nn.Module):
                 setattr(cls, name, vars(Operator)[name])
 
     def __call__(self, values: Any) -> Tensor:
-        values = as_floats(values)
-        self.input_space.batch_of(values)
-        return super().__call__(values)
+        return super().__call__(self.input_space.tensor(values))
 
     def adjoint(self, values: Tensor) -> Tensor:
         """Apply the transpose."""
@@ -72,10 +61,29 @@ class Operator(nn.Module):
         """The transpose, as an operator."""
         return Adjoint(self)
 
-    def __matmul__(self, first: Operator) -> Sequential:
-        from operators.core.sequential import Sequential
+    def __matmul__(self, first: Operator) -> Any:
+        """The `Sequential` that applies `first`, then this."""
+        return ARITHMETIC["@"](first, self) if isinstance(first, Operator) else NotImplemented
 
-        return Sequential(first, self) if isinstance(first, Operator) else NotImplemented
+    def __add__(self, other: Operator) -> Any:
+        """The `Sum` of the two."""
+        return ARITHMETIC["+"](self, other) if isinstance(other, Operator) else NotImplemented
+
+    def __mul__(self, factor: float) -> Any:
+        """The `Sequential` of this and a `Multiple`."""
+        if not isinstance(factor, Real):
+            return NotImplemented
+        return ARITHMETIC["*"](self.output_space, factor) @ self
+
+    __rmul__ = __mul__
+    # Without this, a NumPy number on the left would take a chain for a list of its members.
+    __array_ufunc__ = None
+
+    def __neg__(self) -> Any:
+        return -1 * self
+
+    def __sub__(self, other: Operator) -> Any:
+        return self + -other if isinstance(other, Operator) else NotImplemented
 
     def inverse(self, **options: Any) -> Operator:
         """The inverse that is paired with this operator."""
@@ -87,7 +95,7 @@ class Operator(nn.Module):
 
     def dense(self) -> Tensor:
         """The matrix, in float64, between the flattened spaces. For small problems."""
-        size = math.prod(self.input_space.shape)
+        size = self.input_space.size
         basis = torch.eye(size, dtype=torch.float64).reshape(size, *self.input_space.shape)
         return self(basis).reshape(size, -1).T
 
@@ -154,6 +162,41 @@ class View(Operator):
 
     def extra_repr(self) -> str:
         return self.operator.extra_repr()
+
+
+class Compound(Operator):
+    """An operator that is made of a list of others, its members."""
+
+    def __init__(self, members: Sequence[Operator], takes: Space, gives: Space) -> None:
+        super().__init__(takes, gives)
+        for position, member in enumerate(members):
+            self.add_module(str(position), member)
+
+    @classmethod
+    def check_members(cls, members: Sequence[Any]) -> None:
+        if not members:
+            raise ValueError(f"a {cls.__name__} needs at least one operator")
+        for member in members:
+            if not isinstance(member, Operator):
+                raise TypeError(f"a {cls.__name__} holds Operators, not {type(member).__name__}")
+
+    def __iter__(self) -> Iterator[Operator]:
+        return iter(cast(list[Operator], self._modules.values()))
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __repr__(self) -> str:
+        rows: list[tuple[str, ...]] = [("", "", "module", "kind", "gives", "parameters")]
+        rows += [(str(position), *member.columns()) for position, member in enumerate(self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n  ".join(
+            [f"{type(self).__name__}: {self.input_space} → {self.output_space}", *lines]
+        )
+
+    def extra_repr(self) -> str:
+        return " ".join(member.label for member in self)
 
 
 class Adjoint(View):

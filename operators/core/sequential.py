@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import pairwise
-from typing import cast, overload
+from typing import overload
 
 from torch import Tensor
 
-from operators.core.base import Operator
+from operators.core.base import ARITHMETIC, Compound, Operator
 from operators.core.fusion import fuse
-from operators.core.spaces import SpaceError
+from operators.core.spaces import require_same
 
 
-class Sequential(Operator):
+class Sequential(Compound):
     """Operators applied in the order given, so `Sequential(U, T, A)` is `A @ T @ U`.
 
     Neighbours are fused into compiled kernels each time the chain is applied, so a swapped module
@@ -23,19 +22,18 @@ class Sequential(Operator):
     fused: bool
 
     def __init__(self, *operators: Operator, fused: bool = True) -> None:
+        self.check_members(operators)
         members: list[Operator] = []
         for operator in operators:
-            if not isinstance(operator, Operator):
-                raise TypeError(f"a chain holds Operators, not {type(operator).__name__}")
             if isinstance(operator, Sequential) and operator.fused == fused:
                 members.extend(operator)
             else:
                 members.append(operator)
-        _check_spaces(members)
-        super().__init__(members[0].input_space, members[-1].output_space)
+        for first, second in pairwise(members):
+            gives, takes = f"{first.label} gives", f"{second.label} takes"
+            require_same(first.output_space, second.input_space, gives, takes)
+        super().__init__(members, members[0].input_space, members[-1].output_space)
         self.fused = fused
-        for position, member in enumerate(members):
-            self.add_module(str(position), member)
 
     def forward(self, values: Tensor) -> Tensor:
         for stage in self.plan():
@@ -55,12 +53,6 @@ class Sequential(Operator):
 
     def plain(self) -> Sequential:
         return Sequential(*(member.plain() for member in self), fused=False)
-
-    def __iter__(self) -> Iterator[Operator]:
-        return iter(cast(list[Operator], self._modules.values()))
-
-    def __len__(self) -> int:
-        return len(self._modules)
 
     def index(self, key: int | str) -> int:
         """The position of the one module with this symbol, such as "P" for P or its inverse."""
@@ -89,23 +81,5 @@ class Sequential(Operator):
         self._modules = swapped._modules
         self.input_space, self.output_space = swapped.input_space, swapped.output_space
 
-    def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("", "", "module", "kind", "gives", "parameters")]
-        rows += [(str(position), *member.columns()) for position, member in enumerate(self)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n  ".join(
-            [f"{type(self).__name__}: {self.input_space} → {self.output_space}", *lines]
-        )
 
-
-def _check_spaces(members: list[Operator]) -> None:
-    if not members:
-        raise ValueError("a chain needs at least one operator")
-    for first, second in pairwise(members):
-        if first.output_space != second.input_space:
-            gives, takes = str(first.output_space), str(second.input_space)
-            pixels = ", on other pixels" if gives == takes else ""
-            raise SpaceError(
-                f"{first.label} gives {gives}, but {second.label} takes {takes}{pixels}"
-            )
+ARITHMETIC["@"] = Sequential

@@ -1,12 +1,23 @@
 """What an operator takes and gives: a shape, a unit and, on the sky, a set of pixels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+
+def as_floats(values: Any) -> Tensor:
+    """`values` as a tensor: float32 stays float32, and anything else becomes float64."""
+    if isinstance(values, Tensor):
+        return values if values.dtype == torch.float32 else values.double()
+    array = np.asarray(values)
+    dtype = np.float32 if array.dtype.type is np.float32 else np.float64
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 
 
 class SpaceError(ValueError):
@@ -32,6 +43,17 @@ class Space:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.axes.values())
+
+    @property
+    def size(self) -> int:
+        """How many numbers one member holds."""
+        return math.prod(self.shape)
+
+    def tensor(self, values: Any) -> Tensor:
+        """`values` as a tensor of floats, which must belong to this space."""
+        values = as_floats(values)
+        self.batch_of(values)
+        return values
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -118,3 +140,65 @@ class TimelineSpace(Space):
 
     def __str__(self) -> str:
         return f"timelines {super().__str__()}"
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class ProductSpace(Space):
+    """One array from each of several spaces, flattened and laid end to end along the last axis.
+
+    Each part keeps its own unit.
+    """
+
+    spaces: tuple[Space, ...]
+
+    def __init__(self, *spaces: Space) -> None:
+        if not spaces or not all(isinstance(space, Space) for space in spaces):
+            raise SpaceError("a product needs one or more spaces, each as an argument of its own")
+        super().__init__(unit=", ".join(space.unit for space in spaces))
+        object.__setattr__(self, "spaces", spaces)  # as a frozen dataclass sets its fields
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return {"value": sum(space.size for space in self.spaces)}
+
+    def split(self, values: Any) -> tuple[Tensor, ...]:
+        """The parts of `values`, as views in the shapes of their own spaces."""
+        parts = self.tensor(values).split([space.size for space in self.spaces], dim=-1)
+        return tuple(
+            part.unflatten(-1, space.shape) for part, space in zip(parts, self.spaces, strict=True)
+        )
+
+    def join(self, parts: Sequence[Any]) -> Tensor:
+        """The inverse of `split`. The parts must have the same batch axes."""
+        if len(parts) != len(self.spaces):
+            raise SpaceError(f"{len(parts)} parts are given for the {len(self.spaces)} of {self}")
+        flat = [
+            space.tensor(part).flatten(-len(space.shape))
+            for part, space in zip(parts, self.spaces, strict=True)
+        ]
+        batches = [tuple(part.shape[:-1]) for part in flat]
+        if len(set(batches)) > 1:
+            raise SpaceError(f"the parts have different batch axes: {batches}")
+        return torch.cat(flat, dim=-1)
+
+    def tensor(self, values: Any) -> Tensor:
+        """A tuple or a list is taken as the parts."""
+        return self.join(values) if isinstance(values, tuple | list) else super().tensor(values)
+
+    def replace(self, **changes: Any) -> Self:
+        if changes not in ({}, {"unit": self.unit}):
+            raise SpaceError(f"{self} can be changed only through its parts")
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ProductSpace) and self.spaces == other.spaces
+
+    def __str__(self) -> str:
+        return f"[{'; '.join(map(str, self.spaces))}]"
+
+
+def require_same(first: Space, second: Space, of_first: str, of_second: str) -> None:
+    """Raise "`of_first` one space, but `of_second` another" unless the two are equal."""
+    if first != second:
+        pixels = ", on other pixels" if str(first) == str(second) else ""
+        raise SpaceError(f"{of_first} {first}, but {of_second} {second}{pixels}")

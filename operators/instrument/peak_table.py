@@ -7,13 +7,13 @@ import numpy as np
 from ducc0.healpix import Healpix_Base
 from numpy.typing import ArrayLike, NDArray
 
+from operators.backends.cpu.batch_sweep import VISIT_DETECTORS
 from operators.backends.cpu.bilinear import Rings, find_corners
 from operators.backends.cpu.pixels import find_pixels, renumber
 from operators.backends.cpu.run_sweep import RUN_BLOCK, Runs, count_runs, fill_runs
 from operators.backends.cpu.threads import in_threads
 
-# A batch takes so many detectors of a sample together, and groups those by runs of so many pixels.
-VISIT_DETECTORS = 14
+# A batch groups its visits by so many consecutive pixels.
 VISIT_PIXELS = 256
 # Runs of fewer samples than this on average are not worth merging.
 LEAST_RUN = 12

@@ -18,6 +18,8 @@ from operators.backends.cpu.simd import (
 from operators.backends.cpu.sweep import Rows, fill_responses
 from operators.backends.cpu.threads import kernel
 
+# Where the order is free, a visit takes so many detectors of one sample.
+VISIT_DETECTORS = 14
 VISITS_AHEAD = 4
 
 
