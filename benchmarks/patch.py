@@ -92,7 +92,7 @@ def pull(folder, count):
     """How much of a change in the true BB the cleaner's own maps show. Run `maps` first."""
     _, patch = measured(folder)
     cleaner, powers = cmbclean.load(folder / "cleaner.safetensors"), []
-    bandpowers = cmbclean.Bandpowers(patch.modes, patch.weights, [2, 30, 130, 384])
+    bandpowers = cmbclean.Bandpowers(patch.harmonics, patch.weights, [2, 30, 130, 384])
     for r in 0, 0.3:
         skies = cmbclean.FastSource(patch, built_in(r), seed=3).draw(count)
         means = [x.mean for x in cleaner.moments(skies.maps)]

@@ -1,21 +1,23 @@
-from .cleaner import Cleaner as Cleaner
-from .files import (
-    load as load,
+from .borrowed import (
+    Analysis as Analysis,
+    Bandpowers as Bandpowers,
+    Component as Component,
+    FastSource as FastSource,
+    Patch as Patch,
+    PatchSkies as PatchSkies,
+    PatchSpectra as PatchSpectra,
+    Skies as Skies,
+    TensorRatio as TensorRatio,
     load_patch as load_patch,
-    read_settings as read_settings,
-    save as save,
+    pixel_window as pixel_window,
     save_patch as save_patch,
 )
+from .cleaner import Cleaner as Cleaner
+from .files import load as load, read_settings as read_settings, save as save
 from .networks.regions import Regions as Regions
-from .patch.analysis import Analysis as Analysis, PatchSpectra as PatchSpectra
-from .patch.bandpowers import Bandpowers as Bandpowers
 from .patch.cleaner import PatchCleaner as PatchCleaner, train_on_patch as train_on_patch
-from .patch.geometry import Patch as Patch
 from .patch.instrument import InstrumentSource as InstrumentSource
-from .patch.likelihood import TensorRatio as TensorRatio
-from .patch.modes import Modes as Modes
-from .patch.settings import PatchSettings as PatchSettings, PatchSkies as PatchSkies
-from .patch.skies import FastSource as FastSource
+from .patch.settings import PatchSettings as PatchSettings
 from .plots import (
     plot_densities as plot_densities,
     plot_posterior as plot_posterior,
@@ -24,13 +26,11 @@ from .plots import (
     plot_spectrum as plot_spectrum,
     plot_training as plot_training,
 )
-from .posterior import Posterior as Posterior
+from .posterior import Posterior as Posterior, Spectrum as Spectrum
 from .posterior_file import write_posterior as write_posterior
-from .published import read_bands as read_bands, to_resolution as to_resolution
 from .scores import off_the_plane as off_the_plane, score as score, without_dipole as without_dipole
 from .settings import Settings as Settings
-from .skies.components import Component as Component, Galaxy as Galaxy, pysm_galaxy as pysm_galaxy
-from .skies.simulator import Simulator as Simulator, Skies as Skies
-from .spectra import Spectrum as Spectrum
-from .sphere import pixel_window as pixel_window
-from .whole_sky import WholeSkyCleaner as WholeSkyCleaner, train as train
+from .whole_sky.cleaner import WholeSkyCleaner as WholeSkyCleaner, train as train
+from .whole_sky.galaxy import Galaxy as Galaxy, pysm_galaxy as pysm_galaxy
+from .whole_sky.published import read_bands as read_bands, to_resolution as to_resolution
+from .whole_sky.simulator import Simulator as Simulator

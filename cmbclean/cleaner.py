@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from cmbclean.networks.base import Method, Prediction
 from cmbclean.posterior import Posterior, coverage_scale, predictions, summarise
 from cmbclean.settings import Schedule
-from cmbclean.skies.simulator import Skies, Source
-from cmbclean.training import Progress, Trainer
+from cmbclean.training.trainer import Progress, Trainer
 from qubicml.errors import InputError
 from qubicml.memory import require_memory
+from qubicml.sky.source import Skies, Source
 
 CALIBRATION_DRAWS = 8
 START_COPIES = 10  # of each sky's maps, while the linear solution is fitted

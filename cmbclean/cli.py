@@ -13,7 +13,7 @@ from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, new_
 from qubicml.errors import InputError
 
 if TYPE_CHECKING:
-    from cmbclean.training import Progress
+    from cmbclean.training.trainer import Progress
 
 app = new_app("From maps at several frequencies to the CMB, with its uncertainty.")
 

@@ -10,16 +10,15 @@ import numpy as np
 
 from cmbclean.cleaner import Cleaner, torch_device
 from cmbclean.patch.cleaner import PatchCleaner
-from cmbclean.patch.geometry import Patch
 from cmbclean.settings import Settings
-from cmbclean.storage import read_tensors, write_tensors
-from cmbclean.training import Progress
-from cmbclean.whole_sky import WholeSkyCleaner
+from cmbclean.training.trainer import Progress
+from cmbclean.whole_sky.cleaner import WholeSkyCleaner
 from qubicml.errors import InputError, reading
 from qubicml.files.settings_file import read_sections
+from qubicml.files.tensors_file import read_tensors, write_tensors
 from qubicml.settings import validate
 
-MODEL, PATCH = "cmbclean model", "cmbclean patch"
+MODEL = "cmbclean model"
 KINDS: dict[str, type[Cleaner]] = {kind.kind: kind for kind in (WholeSkyCleaner, PatchCleaner)}
 
 
@@ -64,12 +63,3 @@ def load(name_or_path: str | PathLike, device: str = "cpu") -> Cleaner:
             raise InputError("its weights do not fit its settings") from None
         cleaner.progress = about["progress"] and Progress(**about["progress"])
     return cleaner.to(target)
-
-
-def save_patch(path: str | PathLike, patch: Patch, overwrite: bool = False) -> None:
-    write_tensors(path, PATCH, patch.tensors(), {}, overwrite)
-
-
-def load_patch(path: str | PathLike) -> Patch:
-    with reading(path, "a patch"):
-        return Patch.from_tensors(read_tensors(path, PATCH)[0])

@@ -13,9 +13,8 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
 from cmbclean.networks.regions import Regions
-from cmbclean.posterior import Posterior
-from cmbclean.spectra import Spectrum
-from cmbclean.training import Progress
+from cmbclean.posterior import Posterior, Spectrum
+from cmbclean.training.trainer import Progress
 from qubicml.plots import COLOURS
 
 POWER_LABEL = "ℓ(ℓ + 1) C$_ℓ$/2π, µK²"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +13,22 @@ from torch import Tensor
 from cmbclean.networks.base import Method, Prediction
 from qubicml.errors import InputError
 
-if TYPE_CHECKING:
-    from cmbclean.spectra import Spectrum
-
 PILOT_DRAWS = 8  # they place each pixel's grid
 GRID = torch.linspace(-5, 5, 41)  # in standard deviations
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """C_ℓ in µK² from ℓ = 2, free of the beam and the pixel window."""
+
+    ell: NDArray
+    value: NDArray  # of this sky, less the errors' own power
+    sigma: NDArray  # about this sky's true spectrum
+    cosmic_variance: NDArray  # √(2/(2ℓ + 1)) C_ℓ: a sky's scatter about the theory
+    raw: NDArray  # of the mean map
+    wiener: NDArray  # the paper's: `raw` × ⟨true⟩/⟨raw⟩ over simulations
+    draws_mean: NDArray  # over the maps μ of the draws
+    draws_sigma: NDArray  # the paper's error bars
 
 
 @dataclass
@@ -31,7 +42,7 @@ class Posterior:
     grid: NDArray | None = None  # (..., pixel, point): temperatures
     density: NDArray | None = None  # at those temperatures, in 1/µK
     error_spectra: NDArray | None = None
-    spectrum: "Spectrum | None" = None
+    spectrum: Spectrum | None = None
     doubts: list[str] = field(default_factory=list)
 
     @property

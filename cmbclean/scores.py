@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cmbclean.posterior import Posterior
-from cmbclean.sphere import Sphere
+from operators.core.harmonics import Harmonics
 
 PLANE_DEG = 20
 
 
 class Score(NamedTuple):
-    """The RMS error in µK, and the shares of pixels whose 68% and 95% intervals hold the truth."""
+    """The RMS error in µK, and the fractions of pixels inside their 68% and 95% intervals."""
 
     error: float
     within_68: float
@@ -29,10 +29,12 @@ def score(posteriors: Sequence[Posterior], truths: NDArray, where: Any = ...) ->
 
 def off_the_plane(nside: int) -> NDArray:
     """The RING pixels at |b| > 20°."""
-    return np.abs(Sphere(nside).directions[:, 2]) > np.sin(np.radians(PLANE_DEG))
+    return np.abs(Harmonics.of_scalars(nside).directions[:, 2]) > np.sin(np.radians(PLANE_DEG))
 
 
 def without_dipole(sky: NDArray, kept: NDArray) -> NDArray:
     """A RING map less the monopole and dipole that fit it best on the pixels `kept`."""
-    design = np.c_[np.ones(len(sky)), Sphere(round((len(sky) / 12) ** 0.5)).directions]
+    design = np.c_[
+        np.ones(len(sky)), Harmonics.of_scalars(round((len(sky) / 12) ** 0.5)).directions
+    ]
     return sky - design @ np.linalg.lstsq(design[kept], sky[kept])[0]

@@ -12,7 +12,7 @@ MAX_BANDS = 32
 PAPER_REGIONS = ((11, 4, 0), (8, 5, 1), (9, 6, 2), (10, 7, 3))
 
 Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Survey(Section):
@@ -44,9 +44,9 @@ class Survey(Section):
 class SkySettings(Section):
     """The foregrounds to learn from."""
 
-    pysm_share: Share = 0.4
+    pysm_share: Probability = 0.4
     scatter: Annotated[float, Field(ge=0, le=0.3)] = 0.1
-    by_pixel_share: Share = 0.75
+    by_pixel_share: Probability = 0.75
     templates: Literal["pysm", "synthetic"] = "pysm"
 
     @model_validator(mode="after")

@@ -18,6 +18,7 @@ from .algebra import (
     Filter as Filter,
     HalfWavePlate as HalfWavePlate,
     HalfWavePlateInverse as HalfWavePlateInverse,
+    Harmonics as Harmonics,
     Identity as Identity,
     Inverse as Inverse,
     MinimumErrorInverse as MinimumErrorInverse,
@@ -106,7 +107,14 @@ from .pipeline.run import run as run
 from .plots import plot_comparison as plot_comparison, project_patch as project_patch
 from .settings import ExternalBand as ExternalBand, Settings as Settings
 from .sky.cmb import cmb_spectra as cmb_spectra
+from .sky.emission import Component as Component
 from .sky.simulation import simulate_sky as simulate_sky
+from .spectra.analysis import Analysis as Analysis, PatchSpectra as PatchSpectra
+from .spectra.bandpowers import Bandpowers as Bandpowers
+from .spectra.likelihood import TensorRatio as TensorRatio
+from .spectra.patch import Patch as Patch
+from .spectra.patch_file import load_patch as load_patch, save_patch as save_patch
+from .spectra.simulations import FastSource as FastSource, PatchSkies as PatchSkies
 from .streaming.reconstruction import reconstruct_file as reconstruct_file
 from .streaming.simulation import observe_to_file as observe_to_file
 from .units import UNSEEN as UNSEEN

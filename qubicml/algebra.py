@@ -18,6 +18,7 @@ from operators.backends.passes import set_device
 from operators.core.base import Adjoint, Operator
 from operators.core.blocks import BlockColumn, BlockDiagonal, BlockRow, Identity, Sum
 from operators.core.checks import condition_number, dot_test
+from operators.core.harmonics import Harmonics
 from operators.core.sequential import Sequential
 from operators.core.spaces import ProductSpace, SkySpace, SpaceError, TimelineSpace
 from operators.instrument.bolometer import Bolometer

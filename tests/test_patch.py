@@ -83,7 +83,12 @@ def test_band_powers_are_namasters():
     names = runpy.run_path(str(ROOT / "benchmarks" / "namaster.py"))
     maps, weights, beam = names["case"]()
     pixels = np.flatnonzero(weights)
-    ours = cmbclean.Bandpowers(cmbclean.Modes(128, pixels), weights[pixels], names["EDGES"], beam)
+    ours = qubicml.Bandpowers(
+        qubicml.Harmonics(qubicml.SkySpace(128, pixels=pixels)),
+        weights[pixels],
+        names["EDGES"],
+        beam,
+    )
     theirs = json.loads((ROOT / "tests" / "stored" / "namaster.json").read_text())
     ratios = ours.of(*maps[..., pixels]) / list(theirs.values())
     print(f"the largest difference from NaMaster is {np.abs(ratios - 1).max():.1e}")
@@ -91,14 +96,21 @@ def test_band_powers_are_namasters():
 
 
 def test_e_does_not_leak_into_b_on_average(patch):
-    bandpowers = cmbclean.Bandpowers(patch.modes, patch.weights, [2, 20, 40, 60, 80, 96])
-    generator, harmonics, found = np.random.default_rng(0), patch.modes.harmonics, []
+    bandpowers = cmbclean.Bandpowers(patch.harmonics, patch.weights, [2, 20, 40, 60, 80, 96])
+    generator, harmonics, found = np.random.default_rng(0), patch.harmonics, []
     for _ in range(200):
         alm = harmonics.white_alm(3, generator) * np.sqrt(bandpowers.flat)[harmonics.ell]
-        sky = patch.modes.synthesise(alm * [[0], [1], [0]])
+        sky = patch.harmonics.synthesise(alm * [[0], [1], [0]])
         found.append(bandpowers.of(sky, sky)[1:3, 1:3])
     ee, bb = np.mean(found, 0)
     assert ee == pytest.approx(1, abs=0.08) and np.abs(bb).max() < 0.02
+
+
+def test_the_patch_is_that_of_the_maps(finished, patch):
+    observation = qubicml.read_observation(finished / "observation.h5")
+    maps = qubicml.reconstruct(qubicml.read_fit(finished / "fit.json").apply(observation))
+    assert np.array_equal(patch.pixels[patch.deep], np.flatnonzero(maps.patch.all(0)))
+    assert not patch.deep.all()
 
 
 def test_the_fast_model_has_the_instruments_noise(finished, patch):

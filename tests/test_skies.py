@@ -4,8 +4,8 @@ import pytest
 
 import cmbclean
 import qubicml
-from cmbclean.skies.components import emission
 from qubicml.instrument.astrometry import galactic_to_equator
+from qubicml.sky.emission import emission
 from qubicml.sky.foregrounds import pysm_foregrounds
 
 

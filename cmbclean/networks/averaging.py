@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from operators.core.base import LinearKernel
-
-# The pixel itself, then its neighbours from the south-west: those that share an edge count double.
-NEIGHBOUR_WEIGHTS = np.array([4.0, 2, 1, 2, 1, 2, 1, 2, 1])
+from qubicml.sky.neighbours import neighbours
 
 
 class SparseProduct(nn.Module):
@@ -48,16 +46,6 @@ class Averaging(nn.Module):
         for _ in range(times):
             features = LinearKernel.apply(features, self.direct, self.transposed)
         return features
-
-
-def neighbours(nside: int, pixels: NDArray) -> sparse.csr_array:
-    """The weights of each RING pixel's neighbours among `pixels`."""
-    around = np.c_[pixels, Healpix_Base(nside, "RING").neighbors(pixels)]
-    places = np.full(12 * nside**2 + 1, -1)  # the last serves the missing eighth neighbour
-    places[pixels] = np.arange(len(pixels))
-    rows, sides = np.nonzero(places[around] >= 0)
-    entries = NEIGHBOUR_WEIGHTS[sides], (rows, places[around[rows, sides]])
-    return sparse.csr_array(entries, shape=(len(pixels), len(pixels)))
 
 
 class Level(nn.Module):

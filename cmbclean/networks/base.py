@@ -28,9 +28,9 @@ def interval_loss(error: Tensor, sigma: Tensor, offset: Tensor | float = 0) -> T
     pulls = (error - offset) / fixed
     fit = functional.huber_loss(pulls, torch.zeros_like(pulls), reduction="none", delta=3)
     loss = (fixed / fixed.mean(-1, True) * (fit + fixed.log())).mean()
-    for width, share in (1, 0.6827), (2, 0.9545):
+    for width, level in (1, 0.6827), (2, 0.9545):
         beyond = ((error.detach().abs() + 1e-3 * fixed) / (width * sigma)).log()
-        loss = loss + torch.maximum(share * beyond, (share - 1) * beyond).mean()
+        loss = loss + torch.maximum(level * beyond, (level - 1) * beyond).mean()
     return loss
 
 

@@ -7,7 +7,8 @@ from torch import Generator, Tensor
 
 from cmbclean.networks.base import Method, Prediction
 from cmbclean.settings import Settings
-from cmbclean.sphere import Sphere, beam_window
+from operators.core.harmonics import Harmonics
+from operators.core.windows import beam_window
 
 
 def ilc_weights(covariance: NDArray) -> NDArray:
@@ -54,35 +55,39 @@ class PixelILC(Baseline):
 class NeedletILC(Baseline):
     """An ILC for each place and each cosine needlet, with their peaks evenly spaced in ℓ.
 
-    Covariances are averaged over a Gaussian wide enough for the share of the CMB that chance
+    Covariances are averaged over a Gaussian wide enough for the fraction of the CMB that chance
     correlations remove, (bands − 1)/modes, to be `ilc_bias`.
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.sphere = sphere = Sphere(settings.survey.nside)
-        super().__init__((sphere.size,))
+        self.harmonics = harmonics = Harmonics.of_scalars(settings.survey.nside)
+        super().__init__((harmonics.size,))
         count = settings.model.needlets
-        distances = np.abs(np.linspace(0, count - 1, sphere.lmax + 1) - np.arange(count)[:, None])
+        distances = np.abs(
+            np.linspace(0, count - 1, harmonics.lmax + 1) - np.arange(count)[:, None]
+        )
         self.needlets = np.cos(np.pi / 2 * distances.clip(max=1))
         others = len(settings.survey.frequencies_ghz) - 1
-        sky_shares = others / settings.model.ilc_bias / (self.needlets**2 @ sphere.modes)
-        # A Gaussian of width σ averages over a share σ² of the sky.
-        self.widths_deg = np.degrees(np.sqrt(sky_shares * 8 * np.log(2)))
+        sky_fractions = others / settings.model.ilc_bias / (self.needlets**2 @ harmonics.modes)
+        # A Gaussian of width σ averages over a fraction σ² of the sky.
+        self.widths_deg = np.degrees(np.sqrt(sky_fractions * 8 * np.log(2)))
 
     def estimate(self, maps: NDArray) -> NDArray:
-        sphere, (first, second) = self.sphere, np.triu_indices(len(maps))
-        alm = sphere.analyse(maps - maps.mean(1, keepdims=True), refined=True)
+        harmonics, (first, second) = self.harmonics, np.triu_indices(len(maps))
+        alm = harmonics.analyse(harmonics.refine(maps - maps.mean(1, keepdims=True)))
         cleaned = np.zeros_like(alm[0])
-        for needlet, width in zip(self.needlets[:, sphere.ell], self.widths_deg, strict=True):
-            parts = sphere.synthesise(alm * needlet)
-            products = sphere.filter(parts[first] * parts[second], beam_window(width, sphere.lmax))
-            covariance = np.empty((sphere.size, len(maps), len(maps)))
+        for needlet, width in zip(self.needlets[:, harmonics.ell], self.widths_deg, strict=True):
+            parts = harmonics.synthesise(alm * needlet)
+            products = harmonics.filter(
+                parts[first] * parts[second], beam_window(width, harmonics.lmax)
+            )
+            covariance = np.empty((harmonics.size, len(maps), len(maps)))
             covariance[:, first, second] = covariance[:, second, first] = products.T
             combined = (ilc_weights(covariance).T * parts).sum(0)
-            cleaned += needlet * sphere.analyse(combined, refined=True)
+            cleaned += needlet * harmonics.analyse(harmonics.refine(combined))
         # What the harmonics cannot hold of each band is cleaned as by the pixel ILC.
-        rest = maps - maps.mean(1, keepdims=True) - sphere.synthesise(alm)
-        return sphere.synthesise(cleaned) + ilc_weights(np.cov(maps)) @ rest
+        rest = maps - maps.mean(1, keepdims=True) - harmonics.synthesise(alm)
+        return harmonics.synthesise(cleaned) + ilc_weights(np.cov(maps)) @ rest
 
 
 class PixelWeights(Baseline):

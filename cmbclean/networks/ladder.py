@@ -47,7 +47,7 @@ class Ladder(nn.Module):
             self.log_errors[rung] = -whitening[-1, -1].log()
 
     def forward(self, templates: Tensor, heights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        shares = (1 - self._distances(heights)).clamp(0)
-        spread = (templates[..., None] * shares[..., None, :]).flatten(-2)
+        hats = (1 - self._distances(heights)).clamp(0)
+        spread = (templates[..., None] * hats[..., None, :]).flatten(-2)
         blended = spread @ self.matrices.flatten(0, 1)
-        return blended[..., :-1], blended[..., -1], (shares @ self.log_errors).exp()
+        return blended[..., :-1], blended[..., -1], (hats @ self.log_errors).exp()

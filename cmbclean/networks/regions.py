@@ -1,4 +1,4 @@
-"""The sphere as a few flat images, each a row of HEALPix's square faces."""
+"""The harmonics as a few flat images, each a row of HEALPix's square faces."""
 
 from collections.abc import Sequence
 

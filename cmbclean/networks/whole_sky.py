@@ -12,7 +12,7 @@ from cmbclean.networks.evidence import evidence, evidence_count
 from cmbclean.networks.ladder import Ladder
 from cmbclean.networks.unet import BayesianHead, Block, UNet, zeroed
 from cmbclean.settings import Settings
-from cmbclean.sphere import Sphere
+from operators.core.harmonics import Harmonics
 
 LEVELS = 4
 CLEANEST_GHZ = 85
@@ -52,8 +52,8 @@ class WholeSkyUNet(Method):
         distances = np.abs(np.log(np.array(survey.frequencies_ghz) / CLEANEST_GHZ))
         self.reference = int(distances.argmin())
         self.others = [band for band in range(len(distances)) if band != self.reference]
-        self.sphere = Sphere(survey.nside)
-        levels = pyramid(survey.nside, np.arange(self.sphere.size), LEVELS)
+        self.harmonics = Harmonics.of_scalars(survey.nside)
+        levels = pyramid(survey.nside, np.arange(self.harmonics.size), LEVELS)
         self.pyramid, self.levels, self.around = nn.ModuleList(levels), levels, levels[0].around
         count = len(SMOOTHINGS) * len(self.others)
         self.ladder = Ladder(count)
@@ -65,7 +65,7 @@ class WholeSkyUNet(Method):
         self.head = BayesianHead(model.width, count + clues + 2)
         self.spectrum = zeroed(nn.Linear(model.width, 2 * SPECTRUM_KNOTS))
         self.register_buffer("typical", torch.ones(len(self.others)))
-        place = torch.arange(self.sphere.lmax + 1.0).sqrt()
+        place = torch.arange(self.harmonics.lmax + 1.0).sqrt()
         place *= (SPECTRUM_KNOTS - 1) / place[-1]
         hats = (1 - (place - torch.arange(SPECTRUM_KNOTS)[:, None]).abs()).clamp(0)
         self.register_buffer("knots", hats, persistent=False)
@@ -136,15 +136,15 @@ class WholeSkyUNet(Method):
         error, precision = mean - cmb, sigma.detach() ** -2
         # The monopole's error comes from the plane: faint pixels must not be pulled to mend it.
         offset = (precision * error.detach()).sum(1, True) / precision.sum(1, True)
-        wrong, true = (self.sphere.analyse(x.detach().cpu().numpy()) for x in (error, cmb))
-        power, shared, signal = (
-            torch.as_tensor(self.sphere.spectra(*pair)[:, 2:]).to(mean)
+        wrong, true = (self.harmonics.analyse(x.detach().cpu().numpy()) for x in (error, cmb))
+        power, cross, signal = (
+            torch.as_tensor(self.harmonics.cross_spectra(*pair)[:, 2:]).to(mean)
             for pair in ((wrong, wrong), (wrong, true), (true, true))
         )
         foreseen, excess = spectra[..., 2:].unbind(1)
-        modes = torch.as_tensor(self.sphere.modes[2:]).to(mean)
+        modes = torch.as_tensor(self.harmonics.modes[2:]).to(mean)
         scatter = foreseen.detach() * (4 * signal + 2 * foreseen.detach()) / modes
         # Both are likelihoods with long tails, so that one odd sky cannot upset a step.
         misfit = 9 * (power / foreseen / 8).log1p() + foreseen.log()
-        misfit += 2.5 * ((power + 2 * shared - excess) ** 2 / scatter / 4).log1p()
+        misfit += 2.5 * ((power + 2 * cross - excess) ** 2 / scatter / 4).log1p()
         return interval_loss(error, sigma, offset) + 0.1 * misfit.mean()

@@ -1,1 +1,1 @@
-"""Cleaning QUBIC's maps: I, Q and U on a cut sky, their spectra, and r."""
+"""Cleaning QUBIC's maps: I, Q and U on a cut sky."""

@@ -1,6 +1,5 @@
 """Linear baselines on a patch: no cleaning, an ILC and a parametric fit of the dust."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,44 +8,16 @@ from torch import Tensor, nn
 
 from cmbclean.networks.baselines import Baseline
 from cmbclean.patch.filters import HarmonicFilter
-from cmbclean.patch.geometry import Patch
 from cmbclean.patch.network import DEPTH_POWERS
 from cmbclean.patch.settings import PatchModel
-from qubicml.sky.foregrounds import DUST
-
-INDEX_SIGMA = 0.1  # of the prior on the dust's spectral index
-
-
-def dust_spectrum(patch: Patch, index_shift: float = 0) -> NDArray:
-    """Each band's dust in µK_CMB, for 1 at 353 GHz."""
-    return patch.shares @ replace(DUST, index_shift=index_shift).spectrum(patch.frequencies)
-
-
-def constrained_weights(covariance: NDArray, responses: NDArray) -> NDArray:
-    """(AᵀC⁻¹A)⁻¹AᵀC⁻¹: the weights of least variance that part the components A (..., band, k)."""
-    ridge = (1e-10 * covariance + 1e-30) * np.eye(covariance.shape[-1])
-    weighted = np.linalg.solve(covariance + ridge, responses).swapaxes(-1, -2)
-    return np.linalg.solve(weighted @ responses, weighted)
-
-
-def band_weights(
-    method: str,
-    patch: Patch,
-    beams: NDArray,
-    noise: NDArray,
-    total: NDArray,
-    index_shift: float = 0,
-) -> NDArray:
-    """A baseline's weights (..., band), from the covariances of the noise and of the maps.
-
-    With no cleaning, an external band is left out, since it is there to trace the dust.
-    """
-    responses = beams[..., None]
-    if method == "parametric":
-        responses = np.stack([beams, beams * dust_spectrum(patch, index_shift)], -1)
-    elif method == "none":
-        responses = responses * (np.arange(len(patch.shares)) < patch.own_bands)[:, None]
-    return constrained_weights(total if method == "ilc" else noise, responses)[..., 0, :]
+from qubicml.spectra.band_weights import (
+    INDEX_SIGMA,
+    band_weights,
+    constrained_weights,
+    dust_spectrum,
+)
+from qubicml.spectra.patch import Patch
+from qubicml.spectra.smoothing import smooth_in_ell
 
 
 class PatchBaseline(Baseline):
@@ -59,8 +30,8 @@ class PatchBaseline(Baseline):
     def __init__(self, patch: Patch, model: PatchModel) -> None:
         super().__init__((3, len(patch.pixels)))
         self.patch, self.method = patch, model.method
-        self.filter = HarmonicFilter(patch, len(patch.shares), DEPTH_POWERS[0])
-        self.noise = patch.noise_spectra(self.filter.weights)
+        self.filter = HarmonicFilter(patch, len(patch.bandpasses), DEPTH_POWERS[0])
+        self.noise = patch.noise_power(self.filter.weights)
         self.beams = np.moveaxis(patch.beams / patch.window, 0, -1)
         wieners = [HarmonicFilter(patch, 1, power) for power in DEPTH_POWERS if model.wiener]
         self.wieners = nn.ModuleList(wieners)
@@ -70,7 +41,7 @@ class PatchBaseline(Baseline):
         from scipy.optimize import minimize_scalar
 
         pseudo = (self.filter.weights**2).sum() / (12 * self.patch.nside**2)
-        modes = self.patch.modes.counts * self.patch.deep.sum() / (12 * self.patch.nside**2)
+        modes = self.patch.harmonics.modes * self.patch.deep.sum() / (12 * self.patch.nside**2)
         scatter = np.linalg.solve(self.noise, total / pseudo)
 
         def misfit(shift: Any) -> float:
@@ -82,11 +53,11 @@ class PatchBaseline(Baseline):
         return minimize_scalar(misfit, bounds=(-0.5, 0.5), options={"xatol": 2e-3}).x
 
     def _combined(self, maps: NDArray) -> NDArray:
-        modes, inputs = self.patch.modes, self.filter.inputs(maps)
-        own = modes.covariance(inputs[:-1])
+        harmonics, inputs = self.patch.harmonics, self.filter.inputs(maps)
+        own = harmonics.covariance(inputs[:-1])
         shift = self._index_shift(own) if self.method == "parametric" else 0
         gains = band_weights(
-            self.method, self.patch, self.beams, self.noise, modes.smooth(own), shift
+            self.method, self.patch, self.beams, self.noise, smooth_in_ell(own), shift
         )
         gains[0, :, 0] -= 1
         return self.filter.filtered(maps, inputs, np.pad(gains, [(0, 0), (0, 0), (0, 1)]))

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from cmbclean.cleaner import Cleaner, torch_device
 from cmbclean.patch.baselines import PatchBaseline
-from cmbclean.patch.geometry import Patch
 from cmbclean.patch.network import PatchUNet
 from cmbclean.patch.settings import PatchSettings
-from cmbclean.patch.skies import PatchSource
 from cmbclean.posterior import Posterior, summarise
-from cmbclean.skies.simulator import Skies
-from cmbclean.storage import under
-from cmbclean.training import Progress
+from cmbclean.training.trainer import Progress
 from qubicml.errors import InputError, reading
 from qubicml.files.maps_file import read_maps
 from qubicml.files.sky_file import read_sky
+from qubicml.files.tensors_file import under
+from qubicml.sky.source import Skies
+from qubicml.spectra.patch import Patch
+from qubicml.spectra.simulations import PatchSource
 from qubicml.units import missing
 
 CONTRAST_MARGIN = 2  # beyond the greatest in training
@@ -68,7 +68,7 @@ class PatchCleaner(Cleaner):
         """The instrument's MAPS.fits, then each external map. The model knows their beams."""
         if mask:
             raise InputError("a patch's model has its own pixels, and takes no mask")
-        frequencies = (self.patch.shares @ self.patch.frequencies)[self.patch.own_bands :]
+        frequencies = self.patch.band_frequencies[self.patch.own_bands :]
         units = np.resize(unit, len(paths)) if unit else [None] * len(paths)
         # A wrong number of maps is for `select` to name.
         each = zip(paths[1:], units, [*frequencies, *[None] * len(paths)], strict=False)

@@ -5,7 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cmbclean.patch.geometry import Patch
+from qubicml.spectra.patch import Patch
+from qubicml.spectra.smoothing import smooth_in_ell
 
 LEAST_TAPER = 0.3  # that is divided out again
 
@@ -21,28 +22,28 @@ class HarmonicFilter(nn.Module):
 
     def __init__(self, patch: Patch, bands: int, power: float) -> None:
         super().__init__()
-        self.modes, self.weights = patch.modes, patch.taper * patch.depth**power
+        self.harmonics, self.weights = patch.harmonics, patch.taper * patch.depth**power
         self.divisor = patch.taper.clip(LEAST_TAPER) * patch.depth**power
-        self.register_buffer("gains", torch.zeros(3, self.modes.lmax + 1, bands + 1))
+        self.register_buffer("gains", torch.zeros(3, self.harmonics.lmax + 1, bands + 1))
 
     def inputs(self, maps: NDArray) -> NDArray:
         """(band + 1, TEB, coefficient)."""
-        alm = self.modes.analyse(maps * self.weights)
+        alm = self.harmonics.analyse(maps * self.weights)
         return np.concatenate([alm, alm[:1, :1] * np.array([[0], [1], [0]], "f4")])
 
     def fit(self, skies: NDArray, cmb: NDArray) -> None:
         """The gains of least squared error over these skies: a Wiener filter of all the bands."""
         total: NDArray = np.zeros(())
         for maps, true in zip(skies, cmb, strict=True):
-            wanted = self.modes.analyse((true - _temperature(maps[0])) * self.weights)
-            total = total + self.modes.covariance(np.array([*self.inputs(maps), wanted]))
-        total = self.modes.smooth(total)
-        among, shared = total[..., :-1, :-1], total[..., :-1, -1:]
+            wanted = self.harmonics.analyse((true - _temperature(maps[0])) * self.weights)
+            total = total + self.harmonics.covariance(np.array([*self.inputs(maps), wanted]))
+        total = smooth_in_ell(total)
+        among, cross = total[..., :-1, :-1], total[..., :-1, -1:]
         ridge = (1e-9 * among + 1e-20) * np.eye(among.shape[-1])
-        self.gains.copy_(torch.as_tensor(np.linalg.solve(among + ridge, shared)[..., 0]))
+        self.gains.copy_(torch.as_tensor(np.linalg.solve(among + ridge, cross)[..., 0]))
 
     def filtered(self, maps: NDArray, inputs: NDArray, gains: NDArray) -> NDArray:
-        change = self.modes.synthesise(self.modes.mix(gains[..., None, :], inputs)[0])
+        change = self.harmonics.synthesise(self.harmonics.mix(gains[..., None, :], inputs)[0])
         return _temperature(maps[0]) + change / self.divisor
 
     def forward(self, maps: NDArray) -> NDArray:

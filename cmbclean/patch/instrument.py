@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
 
-from cmbclean.patch.geometry import Patch
-from cmbclean.patch.settings import PatchSkies
-from cmbclean.patch.skies import PatchSource
-from cmbclean.sphere import beam_window
 from inverses.solvers.conjugate import ConvergenceError
 from operators.core.harmonics import Harmonics
 from operators.core.spaces import SkySpace
+from operators.core.windows import beam_window
 from qubicml.data.simulation import observe
 from qubicml.errors import InputError
 from qubicml.mapmaking.network import Network
 from qubicml.mapmaking.transfer import measure_transfer
+from qubicml.spectra.patch import Patch
+from qubicml.spectra.simulations import PatchSkies, PatchSource
+from qubicml.spectra.smoothing import smooth_in_ell
 
 SPLIT_BLOCKS = 64
 SYSTEMATICS_DRAWS = 8
@@ -73,11 +72,13 @@ class InstrumentSource(PatchSource):
         """Noisy timelines, the bands' maps without the instrument's noise, the CMB's a_ℓm and r."""
         patch, own = self.patch, self.patch.own_bands
         whole = Harmonics(SkySpace(patch.nside))
-        height = Healpix_Base(patch.nside, "RING").pix2vec(np.arange(12 * patch.nside**2))[:, 2]
-        r, cmb, foregrounds = self.components(whole, np.abs(height), generator)
+        r, cmb, foregrounds = self.components(whole, generator)
         count, instrument = len(self.acquisition.instrument.sub_bands), self.acquisition.instrument
         widths = np.degrees(instrument.peak_fwhm(instrument.frequencies))
-        beams = [*(beam_window(x, whole.lmax) * patch.pixel for x in widths), *patch.beams[own:, 0]]
+        beams = [
+            *(beam_window(x, whole.lmax) * patch.pixel_window for x in widths),
+            *patch.beams[own:, 0],
+        ]
         seen = np.array(
             [
                 sky + whole.synthesise(cmb * beam + whole.analyse(sky) * (beam - 1))
@@ -86,7 +87,7 @@ class InstrumentSource(PatchSource):
         )
         tod = observe(self.acquisition, seen[:count], noiseless=True, presmoothed=True).tod
         tod += self.network.noise.draw(self.acquisition, generator)
-        maps = np.tensordot(patch.shares, seen[..., patch.pixels], 1)
+        maps = np.tensordot(patch.bandpasses, seen[..., patch.pixels], 1)
         maps[own:] += generator.normal(0, patch.sigma[own:])
         return tod, maps, cmb, r
 
@@ -104,7 +105,7 @@ class InstrumentSource(PatchSource):
     def measured_patch(
         self, skies: int = 4, errors: Any = None, callback: Callable[[], None] | None = None
     ) -> Patch:
-        """The patch with the noise's colour and the transfer function, as `FastSource` needs it.
+        """The patch with the noise's spectra and the transfer function, as `FastSource` needs it.
 
         The noise is whatever reconstruction leaves on `skies` skies. `errors` is a `MapErrors` to
         draw the calibration's errors from. `callback` is called after each sky.
@@ -116,25 +117,27 @@ class InstrumentSource(PatchSource):
             halves.extend(self.reconstruct_halves(tod) - expected[:own])
             if callback:
                 callback()
-        colour, beams = patch.colour.copy(), patch.beams.copy()
-        colour[..., :own, :own] = [self._colour(residuals) for residuals in (whole, halves)]
+        noise_spectra, beams = patch.noise_spectra.copy(), patch.beams.copy()
+        noise_spectra[..., :own, :own] = [
+            self._noise_spectra(residuals) for residuals in (whole, halves)
+        ]
         beams[:own] *= self._transfer()
         systematics = np.zeros((SYSTEMATICS_DRAWS if errors else 0, *patch.sigma.shape))
         for number, draw in enumerate(systematics):
             draw[:own] = errors.draw(self.generator(number, "systematics"))[..., patch.pixels]
-        return replace(patch, colour=colour, beams=beams, systematics=systematics)
+        return replace(patch, noise_spectra=noise_spectra, beams=beams, systematics=systematics)
 
-    def _colour(self, residuals: Sequence[NDArray]) -> NDArray:
-        patch, modes = self.patch, self.patch.modes
+    def _noise_spectra(self, residuals: Sequence[NDArray]) -> NDArray:
+        patch, harmonics = self.patch, self.patch.harmonics
         # The rim has more than its share of smooth noise: give it the weight that spectra do.
         window = patch.weights / np.sqrt(patch.depth)
         whitening = window / patch.sigma[: patch.own_bands]
-        total = sum(modes.covariance(modes.analyse(x * whitening)) for x in residuals)
-        white = (window**2).sum() * modes.harmonics.pixel_area**2 / (4 * np.pi)
+        total = sum(harmonics.covariance(harmonics.analyse(x * whitening)) for x in residuals)
+        white = (window**2).sum() * harmonics.pixel_area**2 / (4 * np.pi)
         temperature, e_modes, b_modes = np.asarray(total) / (white * len(residuals))
         polarisation = (e_modes + b_modes) / 2
         polarisation[:2] = polarisation[2]
-        return modes.smooth(np.array([temperature, polarisation]))
+        return smooth_in_ell(np.array([temperature, polarisation]))
 
     def _transfer(self) -> NDArray:
         """(TEB, ℓ): what a solve of the usual length keeps of a noiseless sky."""

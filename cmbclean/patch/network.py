@@ -10,8 +10,8 @@ from cmbclean.networks.ladder import Ladder
 from cmbclean.networks.unet import BayesianHead, UNet
 from cmbclean.networks.whole_sky import FITTED_PIXELS, Estimate
 from cmbclean.patch.filters import HarmonicFilter
-from cmbclean.patch.geometry import KIND_OF_ROW, Patch
 from cmbclean.patch.settings import PatchModel
+from qubicml.spectra.patch import KIND_OF_ROW, Patch
 
 LEVELS = 3
 # Weighting by depth suits the modes that noise rules, and even weights those that the CMB does.
@@ -30,7 +30,7 @@ class PatchUNet(Method):
 
     def __init__(self, patch: Patch, model: PatchModel) -> None:
         super().__init__()
-        bands, order = len(patch.shares), np.argsort(patch.shares @ patch.frequencies)
+        bands, order = len(patch.bandpasses), np.argsort(patch.band_frequencies)
         self.outermost = int(order[0]), int(order[-1])
         self.filters = nn.ModuleList(HarmonicFilter(patch, bands, power) for power in DEPTH_POWERS)
         levels = pyramid(patch.nside, patch.pixels, LEVELS)

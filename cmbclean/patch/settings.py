@@ -5,16 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from cmbclean.settings import Schedule
-from qubicml.settings import NonNegative, Positive, Section, Sections
-
-
-class PatchSkies(Section):
-    """The range of the simulated skies. A pair is the least and the greatest value."""
-
-    r: tuple[NonNegative, NonNegative] = (0, 0.15)
-    foreground_factor: tuple[Positive, Positive] = (0.5, 2)  # on the built-in amplitudes
-    index_sigma: NonNegative = 0.1  # of a spectral index, between skies
-    index_scatter: tuple[NonNegative, NonNegative] = (0, 0.2)  # its spread across one sky
+from qubicml.settings import Positive, Section, Sections
 
 
 class PatchModel(Section):

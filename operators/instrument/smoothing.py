@@ -10,6 +10,7 @@ from torch import Tensor
 from operators.core.base import LinearKernel, Operator, constant
 from operators.core.harmonics import Harmonics
 from operators.core.spaces import SkySpace, SpaceError
+from operators.core.windows import beam_window
 
 
 class PeakGaussian(Operator):
@@ -39,13 +40,12 @@ class PeakGaussian(Operator):
         return LinearKernel.apply(values, self._smooth_transposed, self._smooth)
 
     def _smooth(self, values: Tensor, transposed: bool = False) -> Tensor:
-        ell = np.arange(self.harmonics.lmax + 1)
-        exponents = (ell * (ell + 1) - np.array([[0], [4], [4]]))[: values.shape[-2]]
+        spins = np.array([[0], [2], [2]])[: values.shape[-2]]
         skies = values.reshape(-1, *values.shape[-2:]).numpy()
         out = np.empty_like(skies)
         for number, sky in enumerate(skies):
             fwhm = float(self.fwhm[number % len(self.fwhm)])
-            window = np.exp(-exponents * fwhm**2 / (16 * np.log(2)))
+            window = beam_window(np.degrees(fwhm), self.harmonics.lmax, spins)
             if transposed:
                 out[number] = self.harmonics.refine(self.harmonics.filter(sky, window))
             else:

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy.stats import norm
 
-from cmbclean.patch.bandpowers import SPECTRA
-from cmbclean.patch.geometry import Patch
 from qubicml.plots import COLOURS, project_patch
+from qubicml.spectra.bandpowers import SPECTRA
+from qubicml.spectra.patch import Patch
 
 METHOD_NAMES = {"none": "no cleaning", "ilc": "ILC", "parametric": "parametric fit"}
 

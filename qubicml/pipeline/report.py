@@ -4,19 +4,42 @@ import json
 from base64 import b64encode
 from importlib.resources import files
 from io import BytesIO
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 import cmbclean
-import qubicml
+from qubicml.files.maps_file import read_maps
 from qubicml.files.sky_file import healpix_table, read_columns
+from qubicml.fitting.plots import plot_focal_plane
 from qubicml.pipeline import figures
+from qubicml.settings import Settings
 
-if TYPE_CHECKING:
-    from qubicml.pipeline.run import Run
+
+class FinishedRun(Protocol):
+    """What the report and its template read of a run."""
+
+    folder: Path
+    settings: Settings
+    chosen: Any
+    simulated: bool
+    details: dict[str, Any]
+
+    @property
+    def source(self) -> Any: ...
+    @property
+    def fit(self) -> Any: ...
+    @property
+    def observation(self) -> Any: ...
+    @property
+    def halves(self) -> NDArray: ...
+    @property
+    def true_cmb(self) -> NDArray: ...
+    def tables(self, name: str, first: int, count: int) -> NDArray: ...
 
 
 def _embedded(figure: Figure) -> str:
@@ -25,10 +48,10 @@ def _embedded(figure: Figure) -> str:
     return f"data:image/png;base64,{b64encode(image.getvalue()).decode()}"
 
 
-def report(run: "Run") -> str:
+def report(run: FinishedRun) -> str:
     folder, patch, fit = run.folder, run.source.patch, run.fit
     maps, cleaner = (
-        qubicml.read_maps(folder / "maps.fits"),
+        read_maps(folder / "maps.fits"),
         cmbclean.load(folder / "cleaner.safetensors"),
     )
     result = json.loads((folder / "result.json").read_text("utf-8"))
@@ -59,7 +82,7 @@ def report(run: "Run") -> str:
         "likelihood": figures.likelihood(result, run.chosen.r if run.simulated else None),
     }
     if fit and any(estimate.value.size > 2 for estimate in fit.estimates.values()):
-        drawn["detectors"] = qubicml.plot_focal_plane(fit, run.observation.acquisition)
+        drawn["detectors"] = plot_focal_plane(fit, run.observation.acquisition)
     template = (files("qubicml.pipeline") / "report.html").read_text("utf-8")
     return (
         Environment(autoescape=True, undefined=StrictUndefined)

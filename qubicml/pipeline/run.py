@@ -13,9 +13,6 @@ from numpy.typing import NDArray
 
 import cmbclean
 import qubicml
-from cmbclean.patch.analysis import BASELINES, require_bins
-from cmbclean.patch.bandpowers import SPECTRA
-from cmbclean.patch.geometry import require_cleanable
 from qubicml.atomic import TEMPORARY
 from qubicml.errors import InputError
 from qubicml.files.healpix_fits import write_skies
@@ -23,6 +20,9 @@ from qubicml.instrument.calibration_files import load_hardware
 from qubicml.pipeline.ledger import Ledger, write_text
 from qubicml.pipeline.simulating import simulate
 from qubicml.settings import Settings
+from qubicml.spectra.analysis import BASELINES, require_bins
+from qubicml.spectra.bandpowers import SPECTRA
+from qubicml.spectra.patch import require_cleanable
 
 OUTPUTS = {
     "simulation": ["observation.h5", "truth.fits"],

@@ -1,1 +1,1 @@
-"""Simulated skies."""
+"""The sky's spectra and emission laws, and simulated skies."""

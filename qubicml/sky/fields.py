@@ -22,6 +22,19 @@ def gaussian_sky(harmonics: Harmonics, spectra: NDArray, generator: np.random.Ge
     return harmonics.synthesise(gaussian_alm(harmonics, spectra, generator))
 
 
+def scalar_field(
+    harmonics: Harmonics, spectrum: NDArray, generator: np.random.Generator
+) -> NDArray:
+    """One Gaussian map with the given C_ℓ."""
+    white = harmonics.white_alm(1, generator)
+    return harmonics.synthesise(white * np.sqrt(spectrum)[harmonics.ell])[0]
+
+
+def unit_field(harmonics: Harmonics, shape: NDArray, generator: np.random.Generator) -> NDArray:
+    """One Gaussian map with C_ℓ ∝ `shape`, and a variance of 1 in every pixel."""
+    return scalar_field(harmonics, 4 * np.pi * shape / (harmonics.modes @ shape), generator)
+
+
 def power_law(lmax: int, slope: float) -> NDArray:
     """C_ℓ with ℓ(ℓ + 1) C_ℓ/2π = (ℓ/80)^slope, and no monopole or dipole."""
     ell = np.arange(2, lmax + 1)

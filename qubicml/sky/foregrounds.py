@@ -1,20 +1,18 @@
 """Galactic foregrounds: built-in dust and synchrotron, or PySM's presets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
-from scipy.constants import h, k
 
 from operators.core.harmonics import Harmonics
 from qubicml.errors import InputError
-from qubicml.sky.fields import gaussian_sky, power_law
-from qubicml.units import to_cmb
+from qubicml.sky.emission import Component, emission
+from qubicml.sky.fields import gaussian_sky, power_law, unit_field
 
-PATCH_HEIGHT = np.sin(np.radians(58))  # |sin b| of QUBIC's field
+FIELD_HEIGHT = np.sin(np.radians(58))  # |sin b| of QUBIC's field
 INDEX_KNEE = 20  # the ℓ below which an index's spectrum flattens, so that it varies within a patch
 
 
@@ -27,14 +25,14 @@ class Foreground:
     """
 
     pivot_ghz: float
-    brightness: Callable[[NDArray], NDArray]  # I_ν, of the frequency in GHz, to any scale
+    index: float  # β, as in `Component`
+    temperature: float | None  # of dust, in K
     mean: float
     tt: float
     ee: float
     bb: float
     slope: float
     plane_width: float  # in sin b
-    index_shift: float = 0  # added to the spectral index everywhere
     index_scatter: float = 0  # the index's spread across the sky, with C_ℓ ∝ (ℓ + 20)⁻³
 
     def spectra(self, lmax: int) -> NDArray:
@@ -42,38 +40,40 @@ class Foreground:
         correlated = 0.35 * np.sqrt(self.tt * self.ee)
         return np.outer([self.tt, self.ee, self.bb, correlated], power_law(lmax, self.slope))
 
-    def spectrum(self, frequencies: NDArray) -> NDArray:
-        """The emission in µK_CMB over that at the pivot."""
-        every = np.r_[self.pivot_ghz, frequencies]
-        emitted = self.brightness(every) * every**self.index_shift * to_cmb("MJy/sr", every)
+    def spectrum(self, frequencies: NDArray, index_shift: Any = 0.0) -> NDArray:
+        """The emission in µK_CMB over that at the pivot, as (frequency, pixel).
+
+        `index_shift` is added to the index. It is a map, or a number, which counts as one pixel.
+        """
+        law = Component(1.0, self.pivot_ghz, self.index + index_shift, temperature=self.temperature)
+        emitted = emission([law], np.r_[self.pivot_ghz, frequencies])
         return emitted[1:] / emitted[0]
 
-    def emission(
+    def draw(
         self,
         harmonics: Harmonics,
-        height: NDArray,
         frequencies: NDArray,
         generator: np.random.Generator,
     ) -> NDArray:
+        """A new sky on the pixels of `harmonics`, as (frequency, IQU, pixel) in µK_CMB."""
+        height = np.abs(harmonics.directions[:, 2])
         sky = gaussian_sky(harmonics, self.spectra(harmonics.lmax), generator)
         contrast = sky[0] / self.mean
-        profile = ((PATCH_HEIGHT + self.plane_width) / (height + self.plane_width)) ** 1.2
+        profile = ((FIELD_HEIGHT + self.plane_width) / (height + self.plane_width)) ** 1.2
         envelope = profile * np.exp(contrast - contrast.var() / 2)
         template = np.array([self.mean * envelope, *(sky[1:] * envelope**0.8)])
-        scaling = self.spectrum(frequencies)[:, None]
+        shift: Any = 0.0
         if self.index_scatter:
-            ell = np.arange(harmonics.lmax + 1)
-            power = (ell + INDEX_KNEE) ** -3.0
-            power *= 4 * np.pi * self.index_scatter**2 / ((2 * ell + 1) @ power)
-            alm = harmonics.white_alm(1, generator) * np.sqrt(power)[harmonics.ell]
-            scaling = scaling * (frequencies[:, None] / self.pivot_ghz) ** harmonics.synthesise(alm)
-        return scaling[:, None] * template
+            shape = (np.arange(harmonics.lmax + 1) + INDEX_KNEE) ** -3.0
+            shift = self.index_scatter * unit_field(harmonics, shape, generator)
+        return self.spectrum(frequencies, shift)[:, None] * template
 
 
 # Polarised amplitudes and spectra are near those that BICEP/Keck and Planck find in this field.
 DUST = Foreground(
     pivot_ghz=353,
-    brightness=lambda nu: nu ** (3 + 1.54) / np.expm1(h * 1e9 * nu / (k * 20)),
+    index=1.54,
+    temperature=20,
     mean=400,
     tt=400,
     ee=8.8,
@@ -83,7 +83,8 @@ DUST = Foreground(
 )
 SYNCHROTRON = Foreground(
     pivot_ghz=23,
-    brightness=lambda nu: nu ** (2 - 3.1),
+    index=-3.1,
+    temperature=None,
     mean=120,
     tt=60,
     ee=3,
@@ -95,15 +96,13 @@ SYNCHROTRON = Foreground(
 
 def built_in_foregrounds(
     harmonics: Harmonics,
-    nside: int,
     frequencies: NDArray,
     generator: np.random.Generator,
     dust_index_scatter: float = 0,
 ) -> NDArray:
     """A new draw of dust and synchrotron, as (frequency, IQU, pixel) in µK_CMB."""
-    height = np.abs(Healpix_Base(nside, "RING").pix2vec(np.arange(12 * nside**2))[:, 2])
     dust, synchrotron = (
-        part.emission(harmonics, height, frequencies, generator)
+        part.draw(harmonics, frequencies, generator)
         for part in (replace(DUST, index_scatter=dust_index_scatter), SYNCHROTRON)
     )
     return dust + synchrotron

@@ -38,7 +38,7 @@ def simulate_sky(
         gaussian_sky(harmonics, cmb_spectra(harmonics.lmax, r), for_cmb), (len(every), 1, 1)
     )
     if foregrounds is True:
-        sky += built_in_foregrounds(harmonics, nside, every, for_galaxy, dust_index_scatter)
+        sky += built_in_foregrounds(harmonics, every, for_galaxy, dust_index_scatter)
     elif foregrounds:
         presets = [foregrounds] if isinstance(foregrounds, str) else foregrounds
         sky += pysm_foregrounds(presets, nside, every)

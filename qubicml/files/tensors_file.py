@@ -1,4 +1,4 @@
-"""Tensors with a JSON description, as safetensors. Models and checkpoints are both this."""
+"""Tensors with a JSON description, as safetensors. Patches, models and checkpoints are this."""
 
 import json
 import zlib

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cmbclean.muon import Muon
 from cmbclean.networks.base import Method
 from cmbclean.settings import Schedule
-from cmbclean.skies.simulator import Source, Split
-from cmbclean.storage import prefixed, read_tensors, under, write_tensors
+from cmbclean.training.muon import Muon
 from qubicml.errors import InputError, reading
+from qubicml.files.tensors_file import prefixed, read_tensors, under, write_tensors
+from qubicml.sky.source import Source, Stream
 
 CHECKPOINT = "cmbclean checkpoint"
 WARM_UP_STEPS = 30
@@ -66,14 +66,16 @@ class Trainer:
         if matrices:
             self.optimisers.append(Muon(matrices, rate))
 
-    def _sky(self, number: int, split: Split) -> list[Tensor]:
-        maps, cmb = (torch.from_numpy(x).to(self.device) for x in self.source.draw([number], split))
+    def _sky(self, number: int, stream: Stream) -> list[Tensor]:
+        maps, cmb = (
+            torch.from_numpy(x).to(self.device) for x in self.source.draw([number], stream)
+        )
         with torch.no_grad():
             return [self.method.prepare(maps), cmb]
 
-    def _batch(self, numbers: Any, split: Split) -> list[Tensor]:
-        draw = self._sky if split == "training" and self.schedule.fresh else self._kept
-        skies = [draw(int(number), split) for number in numbers]
+    def _batch(self, numbers: Any, stream: Stream) -> list[Tensor]:
+        draw = self._sky if stream == "training" and self.schedule.fresh else self._kept
+        skies = [draw(int(number), stream) for number in numbers]
         return [torch.cat(part) for part in zip(*skies, strict=True)]
 
     def _loss(self, batch: list[Tensor], seed: int) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,10 @@ from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
-from cmbclean.skies.components import Component, Galaxy
-from cmbclean.sphere import Sphere
+from cmbclean.whole_sky.galaxy import Galaxy
+from operators.core.harmonics import Harmonics
+from qubicml.sky.emission import Component
+from qubicml.sky.fields import unit_field
 
 SPINNING_WIDTH = 0.5  # in ln ν
 
@@ -17,7 +19,7 @@ SPINNING_WIDTH = 0.5  # in ln ν
 class Dice:
     """Random numbers and random maps for one sky."""
 
-    sphere: Sphere
+    harmonics: Harmonics
     generator: np.random.Generator
 
     def chance(self, probability: float) -> bool:
@@ -29,8 +31,8 @@ class Dice:
 
     def field(self, low: float = 0.5, high: float = 3.2) -> NDArray:
         """A map of variance 1 with C_ℓ ∝ (ℓ + 3)^−slope, for a slope from `low` to `high`."""
-        shape = (np.arange(self.sphere.lmax + 1) + 3.0) ** -self.generator.uniform(low, high)
-        return self.sphere.unit_field(shape, self.generator)
+        shape = (np.arange(self.harmonics.lmax + 1) + 3.0) ** -self.generator.uniform(low, high)
+        return unit_field(self.harmonics, shape, self.generator)
 
     def varying(self, mean: float, between_skies: float, across_the_sky: float) -> NDArray:
         """A map about a draw of N(mean, between_skies²). Its spread is up to `across_the_sky`."""
@@ -49,8 +51,8 @@ def turned(galaxy: Galaxy, dice: Dice) -> Galaxy:
         rotation = Rotation.random(rng=dice.generator)
     else:
         rotation = Rotation.from_euler("z", dice.generator.uniform(0, 2 * np.pi))
-    directions = rotation.apply(dice.sphere.directions) * (-1 if dice.chance(0.5) else 1)
-    origins = Healpix_Base(dice.sphere.nside, "RING").vec2pix(directions)
+    directions = rotation.apply(dice.harmonics.directions) * (-1 if dice.chance(0.5) else 1)
+    origins = Healpix_Base(dice.harmonics.nside, "RING").vec2pix(directions)
 
     def moved(part: Component) -> Component:
         values = {field.name: getattr(part, field.name) for field in fields(part)}
@@ -74,7 +76,7 @@ def distorted(galaxy: Galaxy, dice: Dice) -> Galaxy:
 
 def synthetic(dice: Dice) -> Galaxy:
     """Log-normal emission around a warped disc with a bulge, near the Galaxy's brightness."""
-    x, _, z = dice.sphere.directions.T
+    x, _, z = dice.harmonics.directions.T
     height = np.abs(z + 0.015 * dice.field(3, 4))
     gas, stars = dice.field(2.2, 3), dice.field(1.8, 2.6)
 

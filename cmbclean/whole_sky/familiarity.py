@@ -13,7 +13,7 @@ TRAITS = (
     "the spectrum of the foregrounds",
     "the brightness of the foregrounds",
     "the brightness of the cleanest band",
-    "the share of small scales in the cleanest band",
+    "the fraction of small scales in the cleanest band",
 )
 CAUSES = (
     "check each map's frequency and unit",
@@ -26,7 +26,7 @@ BETTER_ORDER = 3  # how much better another order must fit
 ALL_ORDERS = 8  # up to this many bands every order is tried; above, swaps and the reverse
 
 
-def _colours(maps: NDArray) -> NDArray:
+def _spectral_moments(maps: NDArray) -> NDArray:
     """The mean of u uᵀ over the brightest tenth, for a pixel's CMB-free direction u in bands."""
     differences = maps - maps.mean(0)
     differences = differences - np.median(differences, 1, keepdims=True)
@@ -54,35 +54,37 @@ class Familiarity(nn.Module):
         self.register_buffer("ranges", torch.zeros(2, len(TRAITS), dtype=torch.float64))
 
     def fit(self, skies: NDArray) -> None:
-        colours = np.array([_colours(maps.astype(float)) for maps in skies])
+        moments = np.array([_spectral_moments(maps.astype(float)) for maps in skies])
         weights = np.ones(len(skies))
         for _ in range(4):  # a few odd skies must not widen the rest
-            precision = np.linalg.pinv(np.average(colours, 0, weights), rcond=1e-12)
-            weights = 1 / (1 + (colours * precision).sum((1, 2)))
+            precision = np.linalg.pinv(np.average(moments, 0, weights), rcond=1e-12)
+            weights = 1 / (1 + (moments * precision).sum((1, 2)))
         self.precision.copy_(torch.as_tensor(precision))
         traits = np.array([self._traits(maps.astype(float)) for maps in skies])
         lowest = traits.min(0) * [0, 1, 1, 1]  # no spectrum is too typical
         self.ranges.copy_(torch.as_tensor(np.array([lowest, traits.max(0)])))
 
-    def _misfit(self, colours: NDArray) -> NDArray:
-        return (colours * self.precision.cpu().numpy()).sum((-2, -1))
+    def _misfit(self, moments: NDArray) -> NDArray:
+        return (moments * self.precision.cpu().numpy()).sum((-2, -1))
 
     def _traits(self, maps: NDArray) -> NDArray:
         cleanest = maps[_spread(maps).argmin()]
         smoothness = _spread(np.diff(cleanest)) / (_spread(cleanest) + 1e-30)
         foregrounds = _spread(maps - cleanest).max()
-        return np.array([self._misfit(_colours(maps)), foregrounds, _spread(cleanest), smoothness])
+        return np.array(
+            [self._misfit(_spectral_moments(maps)), foregrounds, _spread(cleanest), smoothness]
+        )
 
     def require_order(self, maps: NDArray, frequencies: tuple[float, ...]) -> None:
         """Refuse maps whose foregrounds fit the bands far better in another order."""
-        count, colours = len(maps), _colours(maps)
+        count, moments = len(maps), _spectral_moments(maps)
         if count <= ALL_ORDERS:
             orders = np.array(list(permutations(range(count))))
         else:
             swaps = [{a: b, b: a} for a, b in combinations(range(count), 2)]
             rows = [[swap.get(band, band) for band in range(count)] for swap in [{}, *swaps]]
             orders = np.array([*rows, rows[0][::-1]])
-        misfits = self._misfit(colours[orders[:, :, None], orders[:, None]])
+        misfits = self._misfit(moments[orders[:, :, None], orders[:, None]])
         best = misfits.argmin()
         if misfits[best] < min(misfits[0] / BETTER_ORDER, float(self.ranges[1, 0])):
             raise InputError(

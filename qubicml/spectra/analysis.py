@@ -1,6 +1,6 @@
 """The CMB's spectra and r, from maps of the two halves of the data.
 
-Neither passes through the network, whose maps lean toward the skies that it was trained on.
+Neither passes through a cleaner's network, whose maps lean toward the skies that it learnt from.
 """
 
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cmbclean.patch.bandpowers import Bandpowers
-from cmbclean.patch.baselines import INDEX_SIGMA, band_weights, dust_spectrum
-from cmbclean.patch.geometry import Patch
-from cmbclean.patch.likelihood import Pairs, TensorRatio, least_squares
-from cmbclean.patch.skies import PatchSource
 from qubicml.errors import InputError
 from qubicml.sky.cmb import cmb_spectra, tensor_spectra
 from qubicml.sky.foregrounds import DUST
+from qubicml.spectra.band_weights import INDEX_SIGMA, band_weights, dust_spectrum
+from qubicml.spectra.bandpowers import Bandpowers
+from qubicml.spectra.likelihood import CrossSpectra, TensorRatio, least_squares
+from qubicml.spectra.patch import Patch
+from qubicml.spectra.simulations import PatchSource
 
 BB = 2
 ROWS = [0, 1, 2, 0], [0, 1, 2, 1]  # T, E or B on each side of TT, EE, BB and TE
@@ -49,30 +49,31 @@ class Analysis:
     """
 
     def __init__(self, patch: Patch, ell_min: int = 20, width: int = 20) -> None:
-        self.patch, modes, own = patch, patch.modes, patch.own_bands
+        self.patch, harmonics, own = patch, patch.harmonics, patch.own_bands
         require_bins(patch.nside, ell_min, width)
-        edges = np.r_[2, np.arange(ell_min, modes.lmax + 2 - width, width), modes.lmax + 1]
+        edges = np.r_[2, np.arange(ell_min, harmonics.lmax + 2 - width, width), harmonics.lmax + 1]
         self.used = (edges[:-1] >= ell_min) & (edges[1:] <= 2 * patch.nside + 1)
         weights = patch.weights
-        self.bandpowers = Bandpowers(modes, weights, edges)
-        self.pairs = Pairs(len(patch.shares), own)
+        self.bandpowers = Bandpowers(harmonics, weights, edges)
+        self.cross_spectra = CrossSpectra(len(patch.bandpasses), own)
 
         left, right = (np.moveaxis(patch.beams[:, rows], 0, -1) for rows in ROWS)
         beams = left[..., None] * right[..., None, :]
         flat = np.tile(self.bandpowers.flat, (4, 1))
-        theories = cmb_spectra(modes.lmax), tensor_spectra(modes.lmax)
+        theories = cmb_spectra(harmonics.lmax), tensor_spectra(harmonics.lmax)
         self.theory = np.array([self._binned(spectra) for spectra in theories])
         self.lensed, self.tensor, self.dust, self.flat = (
             self._binned(spectra[..., None, None] * beams)
-            for spectra in (*theories, DUST.spectra(modes.lmax), flat)
+            for spectra in (*theories, DUST.spectra(harmonics.lmax), flat)
         )
-        noise = self._binned(patch.noise_spectra(weights, half=True)[ROWS[1]])
-        external = np.arange(len(patch.shares)) >= own
-        self.shared_noise, self.noise = noise * np.diag(external), noise * ~np.diag(external)
+        noise = self._binned(patch.noise_power(weights, half=True)[ROWS[1]])
+        external = np.arange(len(patch.bandpasses)) >= own
+        # Both halves hold the same external maps, and so the same noise in them.
+        self.common_noise, self.noise = noise * np.diag(external), noise * ~np.diag(external)
         # The weighted noise has a variance ∝ weights²/depth in each pixel.
         variance = weights**2 / patch.depth
-        sky_share = variance.sum() ** 2 / (variance**2).sum() / (12 * patch.nside**2)
-        self.modes = np.diff(edges**2)[self.used] * sky_share
+        sky_fraction = variance.sum() ** 2 / (variance**2).sum() / (12 * patch.nside**2)
+        self.modes = np.diff(edges**2)[self.used] * sky_fraction
         self.widening = 1.0  # of σ(r), for what the count of modes misses
         self.scatter = np.full(self.theory.shape[1:], np.nan)
 
@@ -89,7 +90,9 @@ class Analysis:
         return self.dust * np.outer(spectrum, spectrum)
 
     def _whitening(self, row: int, signal: NDArray) -> NDArray:
-        return self.pairs.whitening(signal + self.shared_noise[row], self.noise[row], self.modes)
+        return self.cross_spectra.whitening(
+            signal + self.common_noise[row], self.noise[row], self.modes
+        )
 
     def _fit(self, powers: NDArray) -> tuple[TensorRatio, float, float]:
         """r, the dust's power over the built-in, and its index less the built-in.
@@ -98,21 +101,21 @@ class Analysis:
         and for the index's two terms: the slope, and half the curvature, which its variance across
         the patch multiplies.
         """
-        pairs, lensed, tensor = self.pairs, self.lensed[BB], self.tensor[BB]
-        data, r, power, shift = pairs(powers[BB] - lensed), 0.0, 1.0, 0.0
+        distinct, lensed, tensor = self.cross_spectra, self.lensed[BB], self.tensor[BB]
+        data, r, power, shift = distinct(powers[BB] - lensed), 0.0, 1.0, 0.0
         for _ in range(FIT_ROUNDS):
             dust = self._dust(shift)[BB]
             whitening = self._whitening(BB, lensed + max(r, 0) * tensor + power * dust)
-            common = np.stack([pairs(tensor), pairs(dust)], -1)
+            common = np.stack([distinct(tensor), distinct(dust)], -1)
             found, _ = least_squares(whitening, data, common, common[..., :0], np.zeros(2))
             power = max(found[1], 0)
             below, above = (self._dust(shift + step)[BB] for step in (-1e-2, 1e-2))
-            slope = power * pairs(above - below) / 2e-2
-            by_variance = power * pairs(above - 2 * dust + below) / 2e-4
+            slope = power * distinct(above - below) / 2e-2
+            by_variance = power * distinct(above - 2 * dust + below) / 2e-4
             (r, shift, _), sigma = least_squares(
                 whitening,
                 data + shift * slope - INDEX_VARIANCE[0] * by_variance,
-                np.stack([pairs(tensor), slope, by_variance], -1),
+                np.stack([distinct(tensor), slope, by_variance], -1),
                 common[..., 1:],
                 np.array([0, INDEX_SIGMA**-2, INDEX_VARIANCE[1] ** -2]),
             )
@@ -120,18 +123,18 @@ class Analysis:
 
     def _baseline(self, powers: NDArray, method: str) -> TensorRatio:
         """The fit to the BB of one cleaned map, whose weights know the built-in dust."""
-        noise = self.noise[BB] / 2 + self.shared_noise[BB]
+        noise = self.noise[BB] / 2 + self.common_noise[BB]
         beams, dust = np.sqrt(np.einsum("baa->ba", self.flat[BB])), self._dust(0)[BB]
         weights = band_weights(method, self.patch, beams, noise, noise + dust)
         parts = powers[BB], self.lensed[BB], self.tensor[BB], dust
         data, lensed, tensor, dust, common, apart = (
             np.einsum("ba,bac,bc->b", weights, x, weights)
-            for x in (*parts, self.shared_noise[BB], self.noise[BB])
+            for x in (*parts, self.common_noise[BB], self.noise[BB])
         )
         r = 0.0
         for _ in range(FIT_ROUNDS):
-            shared = lensed + max(r, 0) * tensor + dust + common
-            scaled = tensor * self.modes / ((shared + apart) ** 2 + shared**2)
+            signal = lensed + max(r, 0) * tensor + dust + common
+            scaled = tensor * self.modes / ((signal + apart) ** 2 + signal**2)
             r = scaled @ (data - lensed - common) / (scaled @ tensor)
         return TensorRatio(float(r), float(scaled @ tensor) ** -0.5)
 
@@ -146,8 +149,10 @@ class Analysis:
         dust, value = self._dust(shift), np.zeros_like(self.scatter)
         for row, like in enumerate(ROWS[1]):
             whitening = self._whitening(like, self.lensed[like] + power * dust[like])
-            design = whitening @ np.stack([self.pairs(x[row]) for x in (self.flat, dust)], -1)
-            data = whitening @ self.pairs(powers[row])[..., None]
+            design = whitening @ np.stack(
+                [self.cross_spectra(x[row]) for x in (self.flat, dust)], -1
+            )
+            data = whitening @ self.cross_spectra(powers[row])[..., None]
             value[row] = (np.linalg.pinv(design) @ data)[:, 0, 0]
         return PatchSpectra(self.bandpowers.ell[self.used], value, self.scatter, *self.theory)
 

@@ -6,7 +6,7 @@ import numpy as np
 from ducc0.misc.experimental import coupling_matrix_rect
 from numpy.typing import NDArray
 
-from cmbclean.patch.modes import Modes
+from operators.core.harmonics import Harmonics
 
 SPECTRA = ("TT", "EE", "BB", "TE")
 
@@ -19,9 +19,9 @@ class Bandpowers:
     TT, EE, BB, TE, and `beam` (b_ℓ, in amplitude) is divided out.
     """
 
-    def __init__(self, modes: Modes, weights: NDArray, edges: Any, beam: Any = 1.0) -> None:
-        self.modes, self.weights, self.edges = modes, weights, np.asarray(edges)
-        ell = np.arange(modes.lmax + 1)
+    def __init__(self, harmonics: Harmonics, weights: NDArray, edges: Any, beam: Any = 1.0) -> None:
+        self.harmonics, self.weights, self.edges = harmonics, weights, np.asarray(edges)
+        ell = np.arange(harmonics.lmax + 1)
         inside = (ell >= self.edges[:-1, None]) & (ell < self.edges[1:, None])
         to_power = ell * (ell + 1) / (2 * np.pi)
         self._binning = inside * to_power / inside.sum(1, keepdims=True)
@@ -29,10 +29,10 @@ class Bandpowers:
         #: C_ℓ for D_ℓ = 1.
         self.flat = np.divide(1, to_power, out=np.zeros(len(ell)), where=ell > 0)
 
-        mask = modes.harmonics.analyse(weights[None])
-        power = modes.harmonics.cross_spectra(mask, mask).repeat(3, 0)
+        mask = harmonics.analyse(weights[None])
+        power = harmonics.cross_spectra(mask, mask).repeat(3, 0)
         matrices = coupling_matrix_rect(power, (0, 1, 4), np.zeros((4, len(ell), len(ell))))
-        scalar, mixed, same, crossed = self._binning @ (matrices * modes.counts * beam**2)
+        scalar, mixed, same, crossed = self._binning @ (matrices * harmonics.modes * beam**2)
         none = np.zeros_like(same)
         coupling = np.block(
             [
@@ -48,13 +48,13 @@ class Bandpowers:
     def analyse(self, maps: NDArray) -> NDArray:
         """The a_ℓm of maps (band, IQU, pixel), weighted, and less the weighted mean of I."""
         means = np.average(maps, -1, self.weights, keepdims=True) * [[1], [0], [0]]
-        return self.modes.analyse((maps - means) * self.weights)
+        return self.harmonics.analyse((maps - means) * self.weights)
 
     def between(self, first: NDArray, second: NDArray) -> NDArray:
         """For two results of `analyse`, (spectrum, bin, band, band) in µK². TE is ½(TE + ET)."""
-        rows = self.modes.covariance(first[:, [0, 1, 2, 0, 1]], second[:, [0, 1, 2, 1, 0]])
+        rows = self.harmonics.covariance(first[:, [0, 1, 2, 0, 1]], second[:, [0, 1, 2, 1, 0]])
         pseudo = np.array([*rows[:3], rows[3:].mean(0)])
-        binned = self._binning @ pseudo.reshape(4, self.modes.lmax + 1, -1)
+        binned = self._binning @ pseudo.reshape(4, self.harmonics.lmax + 1, -1)
         return (self._decoupling @ np.concatenate(binned)).reshape(4, -1, *pseudo.shape[2:])
 
     def of(self, first: NDArray, second: NDArray) -> NDArray:

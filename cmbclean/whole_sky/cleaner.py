@@ -11,19 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cmbclean.cleaner import Cleaner, torch_device
-from cmbclean.familiarity import Familiarity
-from cmbclean.holes import filled
 from cmbclean.networks.base import Method, Prediction
 from cmbclean.networks.baselines import NeedletILC, PixelILC, PixelWeights
 from cmbclean.networks.purepath import PurePath
 from cmbclean.networks.whole_sky import WholeSkyUNet
 from cmbclean.posterior import Posterior, predictions, summarise
-from cmbclean.published import read_bands, require_bands
 from cmbclean.settings import Settings
-from cmbclean.skies.simulator import Simulator, Skies
-from cmbclean.spectra import SpectrumCalibration
-from cmbclean.training import Progress
+from cmbclean.training.trainer import Progress
+from cmbclean.whole_sky.familiarity import Familiarity
+from cmbclean.whole_sky.holes import filled
+from cmbclean.whole_sky.published import read_bands, require_bands
+from cmbclean.whole_sky.simulator import Simulator
+from cmbclean.whole_sky.spectra import SpectrumCalibration
 from qubicml.errors import InputError
+from qubicml.sky.fields import unit_field
+from qubicml.sky.source import Skies
 from qubicml.units import missing
 
 METHODS: dict[str, Callable[[Settings], Method]] = {
@@ -71,7 +73,7 @@ class WholeSkyCleaner(Cleaner):
         """The maps with their holes filled, and the holes."""
         maps = np.atleast_2d(np.asarray(maps, dtype=float))
         require_bands(len(maps), self.survey)
-        if maps.shape[1:] != (self.spectra.sphere.size,):
+        if maps.shape[1:] != (self.spectra.harmonics.size,):
             raise InputError(
                 f"the model takes (band, pixel) at nside {self.survey.nside}, not {maps.shape}: "
                 "`to_resolution` brings maps to it"
@@ -89,11 +91,14 @@ class WholeSkyCleaner(Cleaner):
         callback: Callable[[], None] | None = None,
     ) -> Posterior:
         maps, holes = self._checked(maps)
-        sphere = self.spectra.sphere
-        powers = np.zeros((2, sphere.lmax + 1))
+        harmonics = self.spectra.harmonics
+        powers = np.zeros((2, harmonics.lmax + 1))
 
         def visit(normal: Prediction) -> None:
-            powers[:] += sphere.spectra(sphere.analyse(normal.mean.numpy()[None])) ** [[1], [2]]
+            powers[:] += harmonics.cross_spectra(harmonics.analyse(normal.mean.numpy()[None])) ** [
+                [1],
+                [2],
+            ]
             if callback:
                 callback()
 
@@ -113,7 +118,7 @@ class WholeSkyCleaner(Cleaner):
         typical = self.spectra.noise.cpu()
         for mean, sigma, spectrum in predictions(self.method, maps, count, for_weights):
             shape = (typical if spectrum is None else spectrum[0]).numpy()
-            errors = sigma.numpy() * self.spectra.sphere.unit_field(shape, for_errors)
+            errors = sigma.numpy() * unit_field(self.spectra.harmonics, shape, for_errors)
             yield np.where(holes, np.nan, mean.numpy() + float(self.sigma_scale) * errors)
 
 

@@ -1,4 +1,4 @@
-"""A Gaussian likelihood for the band powers between all pairs of bands and the two halves."""
+"""A Gaussian likelihood for the cross-spectra between all bands and the two halves of the data."""
 
 from typing import NamedTuple
 
@@ -19,8 +19,8 @@ class TensorRatio(NamedTuple):
         return float(self.value - self.sigma * ndtri_exp(beyond))
 
 
-class Pairs:
-    """The distinct pairs of bands. An external band's with itself holds noise, and is dropped."""
+class CrossSpectra:
+    """The distinct spectra between bands, less the external auto-spectra, which hold noise."""
 
     def __init__(self, bands: int, own_bands: int) -> None:
         first, second = np.triu_indices(bands)
@@ -31,14 +31,14 @@ class Pairs:
         """(..., band, band) → (..., pair), as the mean of both orders."""
         return (matrices + matrices.swapaxes(-1, -2))[..., self.first, self.second] / 2
 
-    def whitening(self, shared: NDArray, apart: NDArray, modes: NDArray) -> NDArray:
+    def whitening(self, common: NDArray, apart: NDArray, modes: NDArray) -> NDArray:
         """L⁻¹ for each bin, where L Lᵀ = [(T_ac T_bd + T_ad T_bc) + (the same in S)]/2ν.
 
-        S is the power that the halves share, T − S that which they hold `apart`, and ν the `modes`.
+        S is the power `common` to the halves, T − S what they hold `apart`, and ν the `modes`.
         """
         a, b, c, d = self.first[:, None], self.second[:, None], self.first, self.second
         total = sum(
-            x[:, a, c] * x[:, b, d] + x[:, a, d] * x[:, b, c] for x in (shared + apart, shared)
+            x[:, a, c] * x[:, b, d] + x[:, a, d] * x[:, b, c] for x in (common + apart, common)
         )
         covariance = total / (2 * modes[:, None, None])
         return np.linalg.inv(np.linalg.cholesky(covariance * (1 + 1e-9 * np.eye(len(c)))))

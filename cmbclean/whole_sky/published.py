@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cmbclean.holes import filled
 from cmbclean.settings import Survey
-from cmbclean.sphere import Sphere, beam_window, pixel_window
+from cmbclean.whole_sky.holes import filled
+from operators.core.harmonics import Harmonics
+from operators.core.windows import beam_window, pixel_window
 from qubicml.errors import InputError, reading
 from qubicml.files.sky_file import healpix_table, read_mask, read_sky, stated_frequency
 from qubicml.units import missing
@@ -36,7 +37,7 @@ def to_resolution(sky: Any, fwhm_deg: float, survey: Survey) -> NDArray:
     """
     import healpy
 
-    sky, target = np.asarray(sky, dtype=float), Sphere(survey.nside)
+    sky, target = np.asarray(sky, dtype=float), Harmonics.of_scalars(survey.nside)
     nside, holes = healpy.npix2nside(len(sky)), missing(sky)
     if nside < survey.nside:
         raise InputError(f"its nside {nside} is coarser than the model's {survey.nside}")
@@ -52,7 +53,8 @@ def to_resolution(sky: Any, fwhm_deg: float, survey: Survey) -> NDArray:
             "(the FWHM is in degrees, not arcminutes)"
         )
     # Plain quadrature is exact enough far below a map's own highest multipole.
-    alm = Sphere(nside, target.lmax).analyse(filled(sky, holes), refined=nside < 16 * survey.nside)
+    native, sky = Harmonics.of_scalars(nside, target.lmax), filled(sky, holes)
+    alm = native.analyse(native.refine(sky) if nside < 16 * survey.nside else sky)
     unknown = healpy.ud_grade(holes * 1.0, survey.nside) > 0.5 if holes.any() else False
     return np.where(unknown, np.nan, target.synthesise(alm * (wanted / present)[target.ell]))
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from cmbclean.skies.components import KELVIN_PER_GHZ, Component, Galaxy, emission, scattered
-from cmbclean.skies.shapes import SPINNING_WIDTH, Dice, distorted, spinning, synthetic, turned
+from cmbclean.whole_sky.galaxy import Galaxy, scattered
+from cmbclean.whole_sky.shapes import SPINNING_WIDTH, Dice, distorted, spinning, synthetic, turned
+from qubicml.sky.emission import KELVIN_PER_GHZ, Component, emission
 from qubicml.units import T_CMB, to_cmb
 
 CO_LINES_GHZ = np.array([115.27, 230.54, 345.8])
@@ -92,9 +93,9 @@ def _with_new_spectra(galaxy: Galaxy, dice: Dice) -> Galaxy:
 
 def _points(count: int, power: float, dice: Dice, odds: NDArray | None = None) -> NDArray:
     """A map of `count` sources above 1, with N(> S) ∝ S^−power up to 100."""
-    places = dice.generator.choice(dice.sphere.size, count, p=odds)
+    places = dice.generator.choice(dice.harmonics.size, count, p=odds)
     fluxes = dice.generator.uniform(100**-power, 1, count) ** (-1 / power)
-    return np.bincount(places, fluxes, dice.sphere.size)
+    return np.bincount(places, fluxes, dice.harmonics.size)
 
 
 def _radio_sources(dust: Component, dice: Dice) -> Component:
@@ -103,13 +104,15 @@ def _radio_sources(dust: Component, dice: Dice) -> Component:
     odds = dust.amplitude.clip(0) / dust.amplitude.clip(0).sum()
     janskys = 0.3 * _points(int(1600 * number), 1.4, dice)
     janskys += 5 * _points(int(80 * number), 0.9, dice, odds)
-    per_jansky = to_cmb("MJy/sr", 40) / to_cmb("uK_RJ", 40) * 1e-6 * dice.sphere.size / (4 * np.pi)
+    per_jansky = (
+        to_cmb("MJy/sr", 40) / to_cmb("uK_RJ", 40) * 1e-6 * dice.harmonics.size / (4 * np.pi)
+    )
     return Component(janskys * per_jansky, 40, dice.generator.normal(-2.25, 0.28, len(janskys)))
 
 
 def _infrared_background(dice: Dice) -> Component:
     """About 1 µK_RJ on the scale of two degrees, at 353 GHz."""
-    amplitude = dice.factor(0.3, 2) * dice.sphere.nside / 32 * dice.field(0.5, 1.2)
+    amplitude = dice.factor(0.3, 2) * dice.harmonics.nside / 32 * dice.field(0.5, 1.2)
     return Component(amplitude, 353, dice.generator.normal(1.2, 0.15), temperature=14.0)
 
 
@@ -126,6 +129,6 @@ def _clusters(frequencies: NDArray, dice: Dice) -> NDArray:
     """The thermal Sunyaev-Zeldovich effect: ΔT = T y (x coth(x/2) − 4), with x = hν/kT."""
     x = KELVIN_PER_GHZ * frequencies / T_CMB
     compton = (
-        5e-8 * dice.factor(0.3, 1.5) * (dice.sphere.nside / 32) ** 2 * _points(1500, 1.5, dice)
+        5e-8 * dice.factor(0.3, 1.5) * (dice.harmonics.nside / 32) ** 2 * _points(1500, 1.5, dice)
     )
     return 1e6 * T_CMB * np.outer(x / np.tanh(x / 2) - 4, compton)

@@ -1,4 +1,4 @@
-"""What the cleaner knows of the maps of one observation: their pixels, bands, beams and noise."""
+"""The maps of one observation on their patch: their pixels, bands, beams and noise."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -7,26 +7,29 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cmbclean.networks.averaging import neighbours
-from cmbclean.patch.modes import Modes
-from cmbclean.sphere import beam_window, pixel_window
+from inverses.solvers.normal import PATCH_SHARE
+from operators.core.harmonics import Harmonics
+from operators.core.spaces import SkySpace
+from operators.core.windows import beam_window, pixel_window
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.mapmaking.prior import pixel_noise
 from qubicml.settings import ExternalBand, Settings
+from qubicml.sky.neighbours import neighbours
 from qubicml.units import missing
 
-# The taper rises from zero to one between these shares of the greatest depth.
-RIM_DEPTHS = 0.03, 0.1
+# The rim around the patch ends at this fraction of the peak coverage, where the taper reaches zero.
+RIM_COVERAGE = 0.03
 DEPTH_SMOOTHING_DEG = 1.0
 MIN_PIXELS = 100
 NOISE_TOLERANCE = 0.25  # between the maps given and those that a model was made for
 #: The rows T, E and B, or I, Q and U, in terms of temperature and polarisation.
 KIND_OF_ROW = [0, 1, 1]
+#: The fields that files hold under other names.
+STORED_NAMES = {"bandpasses": "shares", "noise_spectra": "colour"}
 
 
 def require_cleanable(settings: Settings, external: Sequence[ExternalBand]) -> None:
@@ -40,21 +43,25 @@ def require_cleanable(settings: Settings, external: Sequence[ExternalBand]) -> N
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """The instrument's maps come first among the bands, then the external ones. In µK_CMB."""
+    """Maps on their patch, and on a rim around it across which they are tapered. In µK_CMB.
+
+    The patch is that of `Maps.patch`: the solved pixels with a coverage above `PATCH_SHARE` of its
+    peak, here in every map. The instrument's maps come first among the bands, then external ones.
+    """
 
     nside: int
-    pixels: NDArray  # RING numbers
-    deep: NDArray  # (pixel,): on the patch of every map, and not on the rim around it
-    depth: NDArray  # (pixel,): the smoothed weight, over its greatest value
+    pixels: NDArray  # RING numbers, of the patch and its rim
+    deep: NDArray  # (pixel,): true on the patch, and false on the rim
+    depth: NDArray  # (pixel,): the smoothed coverage, over its greatest value
     sigma: NDArray  # (band, IQU, pixel)
     frequencies: NDArray  # (sub-band,), in GHz
-    shares: NDArray  # (band, sub-band)
+    bandpasses: NDArray  # (band, sub-band): each sub-band's weight in each map
     own_bands: int
     beams: NDArray  # (band, TEB, ℓ): the response of each map to the sky
     window: NDArray  # (ℓ,): that of the cleaned map
     fwhm_deg: float  # the Gaussian in `window`: the widest of the instrument's
     #: (all or half the data, T or P, ℓ, band, band): the covariance of noise/σ, 1 if white.
-    colour: NDArray
+    noise_spectra: NDArray
     #: (draw, band, IQU, pixel): errors that the calibration may have left.
     systematics: NDArray
 
@@ -72,22 +79,22 @@ class Patch:
         solved = np.flatnonzero(~missing(maps.sigma).any((0, 1)))
         relative = (maps.coverage / maps.coverage.max(-1, keepdims=True)).min(0)
         depth = _smoothed(relative[solved], nside, solved)
-        pixels, depth = solved[depth > RIM_DEPTHS[0]], depth[depth > RIM_DEPTHS[0]]
-        deep = relative[pixels] > RIM_DEPTHS[1]
+        pixels, depth = solved[depth > RIM_COVERAGE], depth[depth > RIM_COVERAGE]
+        deep = relative[pixels] > PATCH_SHARE
         if deep.sum() < MIN_PIXELS:
             raise InputError(
-                f"only {deep.sum()} deep pixels are solved in every map, and cleaning needs "
+                f"only {deep.sum()} pixels are on the patch of every map, and cleaning needs "
                 f"{MIN_PIXELS}: raise sky.nside or scan more"
             )
 
         instrument, lmax = acquisition.instrument, 3 * nside - 1
-        shares = np.zeros((own + len(external), len(instrument.frequencies) + len(external)))
-        shares[:own, : len(instrument.frequencies)] = acquisition.sub_band_shares
-        shares[own:, len(instrument.frequencies) :] = np.eye(len(external))
+        bandpasses = np.zeros((own + len(external), len(instrument.frequencies) + len(external)))
+        bandpasses[:own, : len(instrument.frequencies)] = acquisition.sub_band_shares
+        bandpasses[own:, len(instrument.frequencies) :] = np.eye(len(external))
         widths = np.degrees(instrument.peak_fwhm(instrument.frequencies))
         widths = np.r_[widths, [band.fwhm_deg for band in external]]
         pixel = pixel_window(nside, lmax) if with_pixel_window else 1
-        beams = shares @ [beam_window(width, lmax) * pixel for width in widths]
+        beams = bandpasses @ [beam_window(width, lmax) * pixel for width in widths]
         fwhm = max(band.fwhm_deg for band in acquisition.map_bands())
         ones = np.ones(len(pixels))
         outside = [pixel_noise(band.noise_uk_arcmin, nside) * ones for band in external]
@@ -98,56 +105,60 @@ class Patch:
             depth=depth / depth.max(),
             sigma=np.array([*maps.sigma[..., pixels], *outside]),
             frequencies=np.r_[instrument.frequencies, [band.frequency_ghz for band in external]],
-            shares=shares,
+            bandpasses=bandpasses,
             own_bands=own,
             beams=beams[:, None].repeat(3, 1),
             window=beam_window(fwhm, lmax) * pixel,
             fwhm_deg=fwhm,
-            colour=np.eye(len(shares)) * np.ones((2, 2, lmax + 1, 1, 1)),
-            systematics=np.zeros((0, len(shares), 3, len(pixels))),
+            noise_spectra=np.eye(len(bandpasses)) * np.ones((2, 2, lmax + 1, 1, 1)),
+            systematics=np.zeros((0, len(bandpasses), 3, len(pixels))),
         )
 
     def tensors(self) -> dict[str, Tensor]:
-        return {x.name: torch.tensor(np.asarray(getattr(self, x.name))) for x in fields(self)}
+        return {
+            STORED_NAMES.get(x.name, x.name): torch.tensor(np.asarray(getattr(self, x.name)))
+            for x in fields(self)
+        }
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
-        return cls(**{name: x.numpy() if x.ndim else x.item() for name, x in tensors.items()})  # type: ignore[arg-type]
-
-    @cached_property
-    def modes(self) -> Modes:
-        return Modes(self.nside, self.pixels)
+        stored = {x.name: tensors[STORED_NAMES.get(x.name, x.name)] for x in fields(cls)}
+        return cls(**{name: x.numpy() if x.ndim else x.item() for name, x in stored.items()})  # type: ignore[arg-type]
 
     @property
-    def pixel(self) -> NDArray:
+    def band_frequencies(self) -> NDArray:
+        """The mean frequency of each band, in GHz."""
+        return self.bandpasses @ self.frequencies
+
+    @cached_property
+    def harmonics(self) -> Harmonics:
+        return Harmonics(SkySpace(self.nside, pixels=self.pixels), single=True)
+
+    @property
+    def pixel_window(self) -> NDArray:
         """The pixel window in `window`, or ones."""
         return self.window / beam_window(self.fwhm_deg, len(self.window) - 1)
 
     @cached_property
-    def height(self) -> NDArray:
-        """|sin b| of each pixel."""
-        return np.abs(Healpix_Base(self.nside, "RING").pix2vec(self.pixels)[:, 2])
-
-    @cached_property
     def taper(self) -> NDArray:
-        """One on the deep pixels, falling smoothly to zero across the rim."""
-        return np.sin(np.pi / 2 * np.interp(self.depth, RIM_DEPTHS, (0, 1))) ** 2
+        """One on the patch, falling smoothly to zero across the rim."""
+        return np.sin(np.pi / 2 * np.interp(self.depth, (RIM_COVERAGE, PATCH_SHARE), (0, 1))) ** 2
 
     @cached_property
     def weights(self) -> NDArray:
         """For spectra: the inverse of the noise's variance, tapered."""
         return self.taper * self.depth
 
-    def noise_spectra(self, weights: NDArray, half: bool = False) -> NDArray:
+    def noise_power(self, weights: NDArray, half: bool = False) -> NDArray:
         """N_ℓ of the weighted maps over ⟨weights²⟩, as (TEB, ℓ, band, band) in µK²."""
-        shares = weights**2 / (weights**2).sum() * self.modes.harmonics.pixel_area
-        white = np.einsum("asp,bsp,p->sab", self.sigma, self.sigma, shares)
+        areas = weights**2 / (weights**2).sum() * self.harmonics.pixel_area
+        white = np.einsum("asp,bsp,p->sab", self.sigma, self.sigma, areas)
         white[1:] = white[1:].mean(0)
-        return self.colour[int(half), KIND_OF_ROW] * white[:, None]
+        return self.noise_spectra[int(half), KIND_OF_ROW] * white[:, None]
 
     def select(self, maps: Any, external: Sequence[NDArray] = ()) -> NDArray:
         """`Maps` or `read_maps`, and whole external maps (IQU, pixel), as (band, IQU, pixel)."""
-        expected = (self.shares @ self.frequencies)[: self.own_bands]
+        expected = self.band_frequencies[: self.own_bands]
         same = len(maps.sky) == len(expected) and np.allclose(maps.frequencies, expected, 0.01)
         if maps.nside != self.nside or not same:
             raise InputError(
@@ -166,7 +177,7 @@ class Patch:
 
     def joined(self, own: NDArray, external: Sequence[NDArray]) -> NDArray:
         """The instrument's bands on the patch, followed by that part of whole external maps."""
-        wanted = (self.shares @ self.frequencies)[self.own_bands :]
+        wanted = self.band_frequencies[self.own_bands :]
         if len(external) != len(wanted):
             raise InputError(
                 f"the model takes {len(wanted)} external maps ({_listed(wanted)} GHz), "

@@ -1,51 +1,22 @@
 """Numbered draws of a survey's maps, each with the CMB in it."""
 
-from collections.abc import Iterable
 from functools import cached_property
-from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cmbclean.settings import Settings
-from cmbclean.skies.components import Galaxy, emission, pysm_galaxy, scattered
-from cmbclean.skies.shapes import Dice
-from cmbclean.skies.wide import wide_foregrounds
-from cmbclean.sphere import Sphere, beam_window, pixel_window
+from cmbclean.whole_sky.galaxy import Galaxy, pysm_galaxy, scattered
+from cmbclean.whole_sky.shapes import Dice
+from cmbclean.whole_sky.wide import wide_foregrounds
+from operators.core.harmonics import Harmonics
+from operators.core.windows import beam_window, pixel_window
 from qubicml.files.sky_file import read_variance
 from qubicml.mapmaking.prior import pixel_noise
 from qubicml.sky.cmb import cmb_spectra, temperature_responses
-
-Split = Literal["training", "validation", "calibration", "test", "noise", "systematics"]
-
-
-class Skies(NamedTuple):
-    """In µK_CMB, with a first axis for the skies."""
-
-    maps: NDArray  # (sky, band, ...)
-    cmb: NDArray  # (sky, ...)
-
-
-class Source:
-    """Skies by number. A sky depends on its seed, split and number alone, so splits share none."""
-
-    seed: int
-
-    def one(self, generator: np.random.Generator) -> tuple[NDArray, NDArray]:
-        """The maps and the CMB of one sky."""
-        raise NotImplementedError
-
-    def generator(self, number: int, split: Split) -> np.random.Generator:
-        return np.random.default_rng([self.seed, get_args(Split).index(split), number])
-
-    def numbered(self, number: int, split: Split) -> list[NDArray]:
-        return [part.astype(np.float32) for part in self.one(self.generator(number, split))]
-
-    def draw(self, numbers: int | Iterable[int], split: Split = "test") -> Skies:
-        """The skies with these numbers, or the first so many."""
-        chosen = range(numbers) if isinstance(numbers, int) else numbers
-        skies = [self.numbered(number, split) for number in chosen]
-        return Skies(*map(np.array, zip(*skies, strict=True)))
+from qubicml.sky.emission import emission
+from qubicml.sky.fields import scalar_field
+from qubicml.sky.source import Source
 
 
 class Simulator(Source):
@@ -58,8 +29,8 @@ class Simulator(Source):
             settings.training.seed,
         )
         self.frequencies = np.array(self.survey.frequencies_ghz)
-        self.sphere = Sphere(self.survey.nside)
-        self.beam = beam_window(self.survey.fwhm_deg, self.sphere.lmax)
+        self.harmonics = Harmonics.of_scalars(self.survey.nside)
+        self.beam = beam_window(self.survey.fwhm_deg, self.harmonics.lmax)
         self.galaxy = galaxy
         if galaxy is None and self.family.templates == "pysm":
             self.galaxy = pysm_galaxy(self.survey.nside)
@@ -75,40 +46,40 @@ class Simulator(Source):
 
     def cmb_spectrum(self, generator: np.random.Generator) -> NDArray:
         """Lensed TT for six parameters drawn about Planck's, to first order in ln C_ℓ."""
-        responses = temperature_responses(self.sphere.lmax)
+        responses = temperature_responses(self.harmonics.lmax)
         departures = generator.standard_normal(len(responses))
-        return cmb_spectra(self.sphere.lmax)[0] * np.exp(departures @ responses)
+        return cmb_spectra(self.harmonics.lmax)[0] * np.exp(departures @ responses)
 
     def one(self, generator: np.random.Generator) -> tuple[NDArray, NDArray]:
-        window = self.sphere.window(self.survey.fwhm_deg)
-        cmb = self.sphere.field(self.cmb_spectrum(generator) * window**2, generator)
+        window = self.harmonics.window(self.survey.fwhm_deg)
+        cmb = scalar_field(self.harmonics, self.cmb_spectrum(generator) * window**2, generator)
         noise = self.noise * generator.standard_normal((len(self.frequencies), len(cmb)))
         if self.galaxy is None or generator.random() >= self.family.pysm_share:
-            return self._wide(cmb, noise, Dice(self.sphere, generator)), cmb
+            return self._wide(cmb, noise, Dice(self.harmonics, generator)), cmb
         by_pixel = generator.random() < self.family.by_pixel_share
         galaxy = scattered(self.galaxy, self.family.scatter, by_pixel, generator)
         others = emission(galaxy, self.frequencies) + noise
-        return cmb + self.sphere.filter(others, self.beam, refined=True), cmb
+        return cmb + self.harmonics.filter(self.harmonics.refine(others), self.beam), cmb
 
     def _wide(self, cmb: NDArray, noise: NDArray, dice: Dice) -> NDArray:
         """The wide family, through an instrument whose noise, gains and beams are a little off."""
-        sphere, column = self.sphere, (len(self.frequencies), 1)
+        harmonics, column = self.harmonics, (len(self.frequencies), 1)
         normal = dice.generator.normal
         foregrounds = wide_foregrounds(self.galaxy, self.frequencies, dice)
         noise = noise * np.exp(dice.varying(0, 0.25, 0.4) + normal(0, 0.12, column))
-        window = self.beam * pixel_window(sphere.nside, sphere.lmax) ** dice.chance(0.5)
+        window = self.beam * pixel_window(harmonics.nside, harmonics.lmax) ** dice.chance(0.5)
         if dice.chance(0.3):
             unsmoothed = dice.chance(0.3)
             return (
                 cmb
-                + sphere.filter(foregrounds + noise * (not unsmoothed), window)
+                + harmonics.filter(foregrounds + noise * (not unsmoothed), window)
                 + noise * unsmoothed
             )
 
         knee = dice.factor(1, 30) * np.exp(normal(0, 0.3, column))
-        drifts = np.sqrt(1 + knee / (1 + np.arange(sphere.lmax + 1)))
+        drifts = np.sqrt(1 + knee / (1 + np.arange(harmonics.lmax + 1)))
         windows = window ** normal(1, dice.factor(1e-3, 0.01), column)
-        alm = sphere.analyse(foregrounds) + sphere.analyse(noise) * drifts[:, sphere.ell]
-        dipoles = normal(0, dice.factor(0.1, 2), (column[0], 3)) @ sphere.directions.T
+        alm = harmonics.analyse(foregrounds) + harmonics.analyse(noise) * drifts[:, harmonics.ell]
+        dipoles = normal(0, dice.factor(0.1, 2), (column[0], 3)) @ harmonics.directions.T
         gains = normal(1, dice.factor(2e-4, 3e-3), column)
-        return gains * (cmb + sphere.synthesise(alm * windows[:, sphere.ell])) + dipoles
+        return gains * (cmb + harmonics.synthesise(alm * windows[:, harmonics.ell])) + dipoles

@@ -1,1 +1,0 @@
-"""Simulated skies to learn from and to be tested on."""
