@@ -151,6 +151,16 @@ def test_holes_stay_holes_and_zero_levels_do_not_matter(wmap, wmap_maps):
     assert np.nanmedian(np.abs(mean - whole)) < 0.2
 
 
+def test_masked_arrays_keep_their_masks(wmap, wmap_maps):
+    bands = [healpy.ma(band.copy()) for band in wmap_maps]
+    bands[2][100] = 1e6
+    bands[2][100] = np.ma.masked
+    flagged = np.array([band.filled(np.nan) for band in bands])
+    for given in bands, np.ma.array(bands):
+        np.testing.assert_array_equal(wmap.clean(given, 1).mean, wmap.clean(flagged, 1).mean)
+    assert np.isnan(cmbclean.to_resolution(bands[2], 1.83, wmap.survey)[100])
+
+
 def test_a_mask_makes_holes(wmap, wmap_files, tmp_path):
     healpy.write_map(tmp_path / "mask.fits", np.arange(12288) != 77, dtype=bool)
     maps = wmap.read(wmap_files, 1, mask=tmp_path / "mask.fits")

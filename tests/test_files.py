@@ -89,6 +89,89 @@ class TestSkyFiles:
         )
         np.testing.assert_array_equal(qubicml.read_sky(path), sky * [[1], [0], [0]])
 
+    def test_a_hole_does_not_smooth_an_equatorial_map(self, tmp_path):
+        sky = np.random.default_rng(0).standard_normal((3, 12288))
+        sky = healpy.smoothing(sky, fwhm=0, lmax=64)
+        whole = qubicml.read_sky(write_sky(tmp_path / "a.fits", sky, coord="C"))
+        sky[:, 5000] = qubicml.UNSEEN
+        holed = qubicml.read_sky(write_sky(tmp_path / "a.fits", sky, coord="C"))
+        turned = healpy.Rotator(coord="CG")(healpy.pix2vec(32, 5000))
+        assert np.isnan(holed[:, healpy.vec2pix(32, *turned)]).all()
+        assert np.isnan(holed[0]).sum() < 8
+        kept = healpy.anafast(np.nan_to_num(holed))[:3, 60:65] / healpy.anafast(whole)[:3, 60:65]
+        assert kept == pytest.approx(1, abs=0.01)
+
+    def test_the_older_key_for_the_frame(self, tmp_path, sky):
+        older, usual = ([(key, "C")] for key in ("COORD", "COORDSYS"))
+        found, expected = (
+            qubicml.read_sky(write_sky(tmp_path / "a.fits", sky, extra_header=keys))
+            for keys in (older, usual)
+        )
+        assert np.array_equal(found, expected) and relative_error(found, sky) > 0.5
+        with pytest.raises(qubicml.InputError, match="different frames"):
+            qubicml.read_sky(write_sky(tmp_path / "a.fits", sky, coord="G", extra_header=older))
+
+    def test_a_frequency_is_understood_or_refused(self, tmp_path):
+        def read(*card, given=90):
+            keys = [("FREQ", *card)] if card else []
+            path = write_sky(tmp_path / "a.fits", np.ones(12), "uK_RJ", extra_header=keys)
+            return qubicml.read_sky(path, frequency_ghz=given)[0, 0]
+
+        for card in [353], [353e9], ["3.53e11 Hz"], ["353000 MHz"], [353e3, "[MHz]"]:
+            assert read(*card) == pytest.approx(12.905, rel=1e-3), card
+        assert read("K-band") == read()
+        with pytest.raises(qubicml.InputError, match="FREQ is 353000"):
+            read(353e3)
+        with pytest.raises(qubicml.InputError, match="in GHz"):
+            read(given=150e9)
+
+    def test_columns_are_polarisation_only_by_their_names(self, tmp_path, sky):
+        def read(names):
+            return qubicml.read_sky(write_sky(tmp_path / "a.fits", sky, column_names=names.split()))
+
+        for names in "I_ML I_MEAN I_RMS", "I_STOKES I_HM1 I_HM2":
+            assert np.array_equal(read(names), sky * [[1], [0], [0]])
+        for names in "I_ML Q_ML U_ML", "MAP1 MAP2 MAP3", "TEMP POLQ POLU":
+            assert np.array_equal(read(names), sky)
+        with pytest.raises(qubicml.InputError, match="may or may not be"):
+            read("CMB DUST SYNC")
+
+    @pytest.mark.parametrize("frequency", [150, 220])
+    def test_a_wide_band_comes_back_from_other_units(self, tmp_path, frequency):
+        instrument = {"config": "FI", "type": "MB", "sub_bands": 8, "frequency_ghz": frequency}
+        (band,) = make_acquisition(16, instrument=instrument).map_bands()
+        edges = [
+            ("FREQ", band.frequency_ghz),
+            ("FREQMIN", band.low_ghz),
+            ("FREQMAX", band.high_ghz),
+        ]
+        own = [("TO_MJYSR", band.to_mjy_sr), ("TO_UKRJ", band.to_uk_rj)]
+        for unit, (_, factor) in zip(("MJy/sr", "uK_RJ"), own, strict=True):
+            for keys, tolerance in (edges + own, 1e-9), (edges, 1e-3):
+                path = write_sky(
+                    tmp_path / "a.fits", np.full(12, 100 * factor), unit, extra_header=keys
+                )
+                assert qubicml.read_sky(path)[0] == pytest.approx(100, rel=tolerance)
+
+    @pytest.mark.parametrize("band", [100, 143, 217, 353])
+    def test_plancks_intensities_go_through_its_bandpass(self, shared, tmp_path, band):
+        def mjy_sr_per_uk(nu):
+            at = units.thermodynamic_temperature(nu * units.GHz, 2.7255 * units.K)
+            return units.uK.to(units.MJy / units.sr, 1, at)
+
+        nu, response = np.loadtxt(
+            shared / f"sky/planck_bandpasses/HFI_BANDPASS_F{band}_reformat.txt"
+        ).T
+        nu, response = (x[(nu > band / 2) & (nu < 2 * band)] for x in (nu, response))
+        # Planck quotes the intensity at the band's name, for a source with νI_ν constant.
+        plancks = np.trapezoid(response * mjy_sr_per_uk(nu), nu) / np.trapezoid(
+            response * band / nu, nu
+        )
+        for keys, value in ([], plancks), ([("TELESCOP", "ACT")], mjy_sr_per_uk(band)):
+            path = write_sky(tmp_path / "a.fits", np.full(12, value), "MJy/sr", extra_header=keys)
+            found = qubicml.read_sky(path, frequency_ghz=band)[0, 0]
+            assert found == pytest.approx(1, abs=2e-4)
+
     def test_refusals(self, tmp_path, sky):
         bare = write_sky(tmp_path / "bare.fits", sky, None)
         np.testing.assert_allclose(qubicml.read_sky(bare, unit="mK"), 1e3 * sky)

@@ -226,6 +226,7 @@ def test_maps_of_another_kind_are_refused(finished, patch):
         "another scan or another level": (maps._replace(sigma=2 * maps.sigma), external),
         "do not cover": (maps._replace(sigma=np.roll(maps.sigma, 3000, -1)), external),
         "maps are at 90, 150": (maps._replace(frequencies=[90, 150]), external),
+        "no value in some": (maps, [np.ma.masked_equal(external[0], 0)]),
         "unbiased maps": (maps._replace(shrunk=True), external),
     }
     for message, arguments in cases.items():

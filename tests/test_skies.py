@@ -74,3 +74,18 @@ def test_the_cleaners_galaxy_is_pysms(pysm_templates):
     frequencies = np.array([22.8, 70, 353])
     expected = pysm_foregrounds(["d1", "s1", "f1", "a2"], 32, frequencies)[:, 0]
     assert emission(cmbclean.pysm_galaxy(32), frequencies) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_co_line_is_spread_over_its_sub_band(tmp_path, monkeypatch):
+    from astropy.utils import data
+
+    (tmp_path / "co").mkdir()
+    template = tmp_path / "co" / "HFI_CompMap_CO-Type1_512_R2.00_ring.fits"
+    healpy.write_map(template, np.full((3, 768), 1e-5), column_units="K_CMB", dtype=float)
+    monkeypatch.setenv("PYSM_LOCAL_DATA", str(tmp_path))
+    with data.conf.set_temp("allow_internet", False):
+        found = pysm_foregrounds(["co1"], 8, np.array([215.0, 230, 230]), [10, 10, 5])[:, 0, 0]
+    # PySM takes a template's 10 µK to be the line's integral over the frequency in GHz.
+    assert found == pytest.approx([0, 1, 2], rel=0.01)
+    with pytest.raises(qubicml.InputError, match="give bandwidths"):
+        qubicml.simulate_sky(8, 230, foregrounds="co1")

@@ -25,7 +25,7 @@ from qubicml.files.tensors_file import under
 from qubicml.sky.source import Skies
 from qubicml.spectra.patch import Patch
 from qubicml.spectra.simulations import PatchSource
-from qubicml.units import missing
+from qubicml.units import missing, nan_where_masked
 
 CONTRAST_MARGIN = 2  # beyond the greatest in training
 
@@ -85,7 +85,7 @@ class PatchCleaner(Cleaner):
         callback: Callable[[], None] | None = None,
     ) -> Posterior:
         """`maps` may be `Maps` or `read_maps`; `patch.select` joins external maps to those."""
-        maps = self.patch.select(maps) if hasattr(maps, "sky") else np.asarray(maps)
+        maps = self.patch.select(maps) if hasattr(maps, "sky") else nan_where_masked(maps)
         if maps.shape != self.patch.sigma.shape or missing(maps).any():
             raise InputError(f"the model takes finite maps of shape {self.patch.sigma.shape}")
         visit = (lambda _: callback()) if callback else None

@@ -19,14 +19,13 @@ from cmbclean.posterior import Posterior, predictions, summarise
 from cmbclean.settings import Settings
 from cmbclean.training.trainer import Progress
 from cmbclean.whole_sky.familiarity import Familiarity
-from cmbclean.whole_sky.holes import filled
-from cmbclean.whole_sky.published import read_bands, require_bands
+from cmbclean.whole_sky.published import read_bands, require_bands, with_holes_filled
 from cmbclean.whole_sky.simulator import Simulator
 from cmbclean.whole_sky.spectra import SpectrumCalibration
 from qubicml.errors import InputError
 from qubicml.sky.fields import unit_field
 from qubicml.sky.source import Skies
-from qubicml.units import missing
+from qubicml.units import missing, nan_where_masked
 
 METHODS: dict[str, Callable[[Settings], Method]] = {
     "unet": WholeSkyUNet,
@@ -71,7 +70,7 @@ class WholeSkyCleaner(Cleaner):
 
     def _checked(self, maps: Any) -> tuple[NDArray, NDArray]:
         """The maps with their holes filled, and the holes."""
-        maps = np.atleast_2d(np.asarray(maps, dtype=float))
+        maps = np.atleast_2d(nan_where_masked(maps))
         require_bands(len(maps), self.survey)
         if maps.shape[1:] != (self.spectra.harmonics.size,):
             raise InputError(
@@ -79,7 +78,7 @@ class WholeSkyCleaner(Cleaner):
                 "`to_resolution` brings maps to it"
             )
         holes = missing(maps).any(0)
-        maps = filled(maps, holes)
+        maps = with_holes_filled(maps, holes)
         self.familiarity.require_order(maps, self.survey.frequencies_ghz)
         return maps, holes
 

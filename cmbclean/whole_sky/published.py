@@ -10,15 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cmbclean.settings import Survey
-from cmbclean.whole_sky.holes import filled
 from operators.core.harmonics import Harmonics
 from operators.core.windows import beam_window, pixel_window
 from qubicml.errors import InputError, reading
-from qubicml.files.sky_file import healpix_table, read_mask, read_sky, stated_frequency
-from qubicml.units import missing
+from qubicml.files.sky_file import healpix_table, read_mask, read_sky
+from qubicml.files.sky_header import stated_frequency
+from qubicml.sky.holes import filled
+from qubicml.units import missing, nan_where_masked
 
 MAX_SHARPENING = 2  # of the highest multipole
 FREQUENCY_TOLERANCE = 0.08  # Planck's 30 GHz band is centred on 28.4
+MAX_MISSING = 0.05  # of the sky
 
 
 def require_bands(count: int, survey: Survey) -> None:
@@ -29,6 +31,15 @@ def require_bands(count: int, survey: Survey) -> None:
         )
 
 
+def with_holes_filled(maps: NDArray, holes: NDArray) -> NDArray:
+    if holes.mean() > MAX_MISSING:
+        raise InputError(
+            f"{holes.mean():.0%} of the sky has no value, "
+            f"and a whole-sky model fills at most {MAX_MISSING:.0%}"
+        )
+    return filled(maps, holes)
+
+
 def to_resolution(sky: Any, fwhm_deg: float, survey: Survey) -> NDArray:
     """One RING map with a Gaussian beam of `fwhm_deg`, at the nside and beam of `survey`.
 
@@ -37,7 +48,7 @@ def to_resolution(sky: Any, fwhm_deg: float, survey: Survey) -> NDArray:
     """
     import healpy
 
-    sky, target = np.asarray(sky, dtype=float), Harmonics.of_scalars(survey.nside)
+    sky, target = nan_where_masked(sky), Harmonics.of_scalars(survey.nside)
     nside, holes = healpy.npix2nside(len(sky)), missing(sky)
     if nside < survey.nside:
         raise InputError(f"its nside {nside} is coarser than the model's {survey.nside}")
@@ -53,7 +64,7 @@ def to_resolution(sky: Any, fwhm_deg: float, survey: Survey) -> NDArray:
             "(the FWHM is in degrees, not arcminutes)"
         )
     # Plain quadrature is exact enough far below a map's own highest multipole.
-    native, sky = Harmonics.of_scalars(nside, target.lmax), filled(sky, holes)
+    native, sky = Harmonics.of_scalars(nside, target.lmax), with_holes_filled(sky, holes)
     alm = native.analyse(native.refine(sky) if nside < 16 * survey.nside else sky)
     unknown = healpy.ud_grade(holes * 1.0, survey.nside) > 0.5 if holes.any() else False
     return np.where(unknown, np.nan, target.synthesise(alm * (wanted / present)[target.ell]))

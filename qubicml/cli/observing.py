@@ -78,8 +78,10 @@ def simulate(
         else:
             nside, frequencies = acquisition.sky_space.nside, acquisition.instrument.frequencies
             chosen = acquisition.settings.noise.seed if seed is None else seed
+            widths = [sub_band.width for sub_band in acquisition.instrument.sub_bands]
+            stream = None if chosen is None else [chosen, 1]
             skies = qubicml.simulate_sky(
-                nside, frequencies, r, pysm or True, None if chosen is None else [chosen, 1]
+                nside, frequencies, r, pysm or True, stream, bandwidths=widths
             )
         stage("timelines")
         qubicml.observe_to_file(

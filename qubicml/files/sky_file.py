@@ -12,23 +12,12 @@ from astropy.io import fits
 from numpy.typing import NDArray
 
 from qubicml.errors import InputError, reading
-from qubicml.units import UNSEEN, missing, to_cmb
+from qubicml.files.sky_header import ORDERINGS, SIGNS_OF_U, factor_to_cmb, meaning, stated_frame
+from qubicml.sky.holes import filled
+from qubicml.units import UNSEEN, missing
 
-# By the values of COORDSYS, as healpy's letters.
-FRAMES = (
-    dict.fromkeys(("G", "GAL", "GALACTIC"), "G")
-    | dict.fromkeys(("E", "ECL", "ECLIPTIC"), "E")
-    | dict.fromkeys(("C", "Q", "CEL", "CELESTIAL", "EQU", "EQUATORIAL", "ICRS", "FK5"), "C")
-)
-ORDERINGS = {"RING": "RING", "NEST": "NESTED", "NESTED": "NESTED"}
-SIGNS_OF_U = {"COSMO": 1, "HEALPIX": 1, "IAU": -1}
-
-
-def _meaning(header: fits.Header, key: str, meanings: dict, default: str = "") -> Any:
-    stated = str(header.get(key) or default).strip()
-    if stated.upper() not in meanings:
-        raise InputError(f"its header's {key} is {stated!r}, and none of {', '.join(meanings)}")
-    return meanings[stated.upper()]
+#: Names of columns that hold another estimate of I, or something about it, and not Q or U.
+ABOUT_I = re.compile("^(I|T|TEMP|TEMPERATURE)_|SIGMA|ERR|COV|VAR|RMS|STD|MEAN|OBS|HIT|MASK|WEIGHT")
 
 
 @contextmanager
@@ -52,7 +41,7 @@ def read_columns(table: Any, fields: Any) -> NDArray:
     import healpy
 
     # healpy takes any spelling but its own for RING.
-    table.header["ORDERING"] = _meaning(table.header, "ORDERING", ORDERINGS)
+    table.header["ORDERING"] = meaning(table.header, "ORDERING", ORDERINGS)
     maps = np.atleast_2d(healpy.read_map(table, field=fields, dtype=float))
     marker = table.header.get("BAD_DATA")
     marked = np.isclose(maps, marker, 1e-6, 0) if isinstance(marker, int | float) else False
@@ -83,7 +72,7 @@ def read_sky(
             )
         sky = np.pad(sky, [(0, 3 - len(sky)), (0, 0)])
         if len(columns) == 3:
-            sky[2] *= _meaning(header, "POLCCONV", SIGNS_OF_U, header.get("POLCONV") or "COSMO")
+            sky[2] *= meaning(header, "POLCCONV", SIGNS_OF_U, header.get("POLCONV") or "COSMO")
         return _at_nside(_in_galactic(sky, header), nside)
 
 
@@ -93,7 +82,7 @@ def read_variance(path: str | PathLike, nside: int, frequency_ghz: float | None 
     Finer pixels are taken to be independent.
     """
     with healpix_table(path) as table:
-        _stokes_columns(table)
+        _map_columns(table)
         names = [name.upper() for name in table.columns.names if name.upper() != "PIXEL"]
         field = names.index("II_COV") if "II_COV" in names else 0
         stated = table.columns[field - len(names)].unit or ""
@@ -117,23 +106,18 @@ def read_mask(path: str | PathLike, nside: int) -> NDArray:
     import healpy
 
     with healpix_table(path) as table:
-        _stokes_columns(table)
+        _map_columns(table)
         values = np.nan_to_num(read_columns(table, 0)[0])
         if values.min() < 0 or not values.any():
             raise InputError("a mask is zero where it leaves the sky out, and above zero elsewhere")
         kept = values / values.max()
-        if (frame := _meaning(table.header, "COORDSYS", FRAMES, "G")) != "G":
+        if (frame := stated_frame(table.header)) != "G":
             kept = healpy.Rotator(coord=[frame, "G"]).rotate_map_pixel(kept)
         return healpy.ud_grade(kept, nside) > 0.5
 
 
-def stated_frequency(header: fits.Header) -> float | None:
-    """FREQ, if it is given in GHz."""
-    stated = re.fullmatch(r"\s*(\d+\.?\d*)\s*(GHz)?\s*", str(header.get("FREQ", "")))
-    return float(stated[1]) if stated and 0.1 < float(stated[1]) < 1e4 else None
-
-
-def _stokes_columns(table: Any) -> list:
+def _map_columns(table: Any) -> list:
+    """The columns that are maps, once the table is known to be HEALPix."""
     import healpy
 
     if not isinstance(table, fits.BinTableHDU):
@@ -146,18 +130,27 @@ def _stokes_columns(table: Any) -> list:
         or (count != 12 * table.header.get("NSIDE", count) ** 2 and "NSIDE" in table.header)
     ):
         raise InputError(f"{count} values are not a HEALPix map of the nside that it states")
-    names = [column.name.upper() for column in columns[:3]]
+    return columns
+
+
+def _stokes_columns(table: Any) -> list:
+    """The first three columns if they are I, Q and U, or else the first alone."""
+    columns = _map_columns(table)[:3]
+    names = [column.name.upper() for column in columns]
     if len(names) == 3 and all(
-        re.search(rf"(^|_){s}($|_)|^{s}[-_ ]?(POL|STOKES)|^COL", n)
+        re.search(rf"(^|_){s}($|_)|^{s}[-_ ]?(POL|STOKES)|(POL|STOKES)[-_ ]?{s}$|^{s}MAP|^COL", n)
         for s, n in zip("QU", names[1:], strict=True)
     ):
-        return columns[:3]
+        return columns
     if len(names) > 1 and any(re.search(r"(^|_)[QU]($|_)", name) for name in names):
         raise InputError(f"the columns {names} are not I, Q and U in that order")
-    describes_i = any(re.search("SIGMA|ERR|COV|VAR|OBS|HIT|MASK|WEIGHT", n) for n in names[1:])
-    if len(names) == 3 and len({column.unit for column in columns[:3]}) == 1 and not describes_i:
-        return columns[:3]
-    return columns[:1]
+    one_unit = len({column.unit for column in columns}) == 1
+    if len(names) < 3 or not one_unit or any(ABOUT_I.search(name) for name in names[1:]):
+        return columns[:1]
+    only_numbered = len({name.rstrip("0123456789") for name in names}) == 1
+    if only_numbered or names[1].replace("Q", "U", 1) == names[2]:
+        return columns
+    raise InputError(f"the columns {names} may or may not be I, Q and U: name them so if they are")
 
 
 def _factor(
@@ -166,19 +159,23 @@ def _factor(
     stated = None if (stated or "").strip().lower() in ("", "unknown") else stated
     if not (unit := stated or given):
         raise InputError("its header states no unit: give one with --unit (unit=...)")
-    return float(to_cmb(unit, stated_frequency(header) or frequency))
+    return factor_to_cmb(unit, header, frequency)
 
 
 def _in_galactic(sky: NDArray, header: fits.Header) -> NDArray:
+    """Turned through its a_ℓm, since interpolation would smooth it. Holes grow by up to a pixel."""
     import healpy
 
-    if (frame := _meaning(header, "COORDSYS", FRAMES, "G")) == "G":
+    if (frame := stated_frame(header)) == "G":
         return sky
-    rotator, known = healpy.Rotator(coord=[frame, "G"]), ~np.isnan(sky).any(0)
-    if known.all():
-        return np.array(rotator.rotate_map_alms(sky, use_pixel_weights=False))
-    # Harmonics would spread the holes; interpolation widens them by one pixel.
-    return np.array(rotator.rotate_map_pixel(sky))
+    rotator, holes = healpy.Rotator(coord=[frame, "G"]), np.isnan(sky)
+    holes[1:] = holes[1:].any(0)  # turning mixes Q and U
+    whole = np.array(list(map(filled, sky, holes)))
+    turned = np.array(rotator.rotate_map_alms(whole, use_pixel_weights=False))
+    for values, hole in zip(turned, holes, strict=True):
+        if hole.any():
+            values[rotator.rotate_map_pixel(hole.astype(float)) > 0] = np.nan
+    return turned
 
 
 def _at_nside(sky: NDArray, nside: int | None) -> NDArray:

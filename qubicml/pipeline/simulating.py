@@ -34,7 +34,10 @@ def simulate(settings: Settings, observation: Path, truth: Path) -> None:
     run, nside, acquisition = settings.run, settings.sky.nside, Acquisition(settings)
     own, seed = list(acquisition.instrument.frequencies), [run.seed, SKY]
     frequencies = own + [band.frequency_ghz for band in run.external]
-    sky = simulate_sky(nside, frequencies, run.r, run.pysm or True, seed, run.dust_index_scatter)
+    widths = [band.width for band in acquisition.instrument.sub_bands] + [0] * len(run.external)
+    sky = simulate_sky(
+        nside, frequencies, run.r, run.pysm or True, seed, run.dust_index_scatter, widths
+    )
     seen = sub_band_skies(acquisition, sky[: len(own)])
     observed = observe(_miscalibrated(acquisition, [run.seed, DETECTORS]), seen, presmoothed=True)
     write_observation(observation, replace(observed, acquisition=acquisition), overwrite=True)

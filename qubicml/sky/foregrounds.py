@@ -110,23 +110,53 @@ def built_in_foregrounds(
 
 def pysm_sky(presets: Sequence[str], nside: int) -> Any:
     """A `pysm3.Sky` in µK_CMB. PySM finds its own templates."""
-    try:
-        import pysm3
-    except ImportError:
-        raise InputError("PySM presets need the 'pysm' extra: pip install '.[pysm]'") from None
-    if unknown := [name for name in presets if name not in pysm3.sky.PRESET_MODELS]:
-        raise InputError(f"PySM has no preset {unknown[0]!r}")
     for name in presets:
-        _refuse_coarse_templates(name, pysm3.sky.PRESET_MODELS[name], nside)
-    return pysm3.Sky(nside=nside, preset_strings=list(presets), output_unit="uK_CMB")
+        _refuse_coarse_templates(name, _pysm_preset(name), nside)
+    from pysm3 import Sky
+
+    try:
+        return Sky(nside=nside, preset_strings=list(presets), output_unit="uK_CMB")
+    except OSError as error:
+        raise InputError(f"PySM could not load a template: {error}") from None
 
 
-def pysm_foregrounds(presets: Sequence[str], nside: int, frequencies: NDArray) -> NDArray:
-    """PySM's presets, as (frequency, IQU, pixel) in µK_CMB."""
+def pysm_foregrounds(
+    presets: Sequence[str], nside: int, frequencies: NDArray, bandwidths: Any = None
+) -> NDArray:
+    """PySM's presets, as (frequency, IQU, pixel) in µK_CMB.
+
+    The continuum is that at each frequency. A CO line is spread over the band that holds it, of
+    those `bandwidths` wide about the frequencies, all in GHz.
+    """
     from astropy.units import GHz
 
-    sky = pysm_sky(presets, nside)
-    return np.array([sky.get_emission(nu * GHz).value for nu in frequencies], dtype=float)
+    lines = [name for name in presets if _pysm_preset(name).get("class") == "COLines"]
+    if lines and bandwidths is None:
+        raise InputError(
+            f"PySM's {lines[0]!r} is a set of lines, whose brightness depends on the width of the "
+            "band: give bandwidths, in GHz"
+        )
+    total = np.zeros((len(frequencies), 3, 12 * nside**2))
+    if continuum := [name for name in presets if name not in lines]:
+        sky = pysm_sky(continuum, nside)
+        for band, nu in zip(total, frequencies, strict=True):
+            band += sky.get_emission(nu * GHz).value
+    if lines:
+        sky, widths = pysm_sky(lines, nside), np.broadcast_to(bandwidths, len(frequencies))
+        for band, nu, width in zip(total, frequencies, widths, strict=True):
+            if width:
+                band += sky.get_emission((nu + width * np.linspace(-0.5, 0.5, 9)) * GHz).value
+    return total
+
+
+def _pysm_preset(name: str) -> dict:
+    try:
+        from pysm3.sky import PRESET_MODELS
+    except ImportError:
+        raise InputError("PySM presets need the 'pysm' extra: pip install '.[pysm]'") from None
+    if name not in PRESET_MODELS:
+        raise InputError(f"PySM has no preset {name!r}")
+    return PRESET_MODELS[name]
 
 
 def _refuse_coarse_templates(preset: str, configuration: dict, nside: int) -> None:

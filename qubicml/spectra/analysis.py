@@ -17,6 +17,7 @@ from qubicml.spectra.bandpowers import Bandpowers
 from qubicml.spectra.likelihood import CrossSpectra, TensorRatio, least_squares
 from qubicml.spectra.patch import Patch
 from qubicml.spectra.simulations import PatchSource
+from qubicml.units import missing, nan_where_masked
 
 BB = 2
 ROWS = [0, 1, 2, 0], [0, 1, 2, 1]  # T, E or B on each side of TT, EE, BB and TE
@@ -82,6 +83,9 @@ class Analysis:
 
     def measure(self, halves: NDArray) -> NDArray:
         """(spectrum, bin, band, band) between the maps (2, band, IQU, pixel) of the two halves."""
+        halves = nan_where_masked(halves)
+        if missing(halves).any():
+            raise InputError("a half's map has no value in some pixels of the patch")
         return self.bandpowers.between(*map(self.bandpowers.analyse, halves))[:, self.used]
 
     def _dust(self, index_shift: float) -> NDArray:

@@ -19,7 +19,7 @@ from qubicml.instrument.acquisition import Acquisition
 from qubicml.mapmaking.prior import pixel_noise
 from qubicml.settings import ExternalBand, Settings
 from qubicml.sky.neighbours import neighbours
-from qubicml.units import missing
+from qubicml.units import missing, nan_where_masked
 
 # The rim around the patch ends at this fraction of the peak coverage, where the taper reaches zero.
 RIM_COVERAGE = 0.03
@@ -185,7 +185,7 @@ class Patch:
             )
         if any(np.shape(sky) != (3, 12 * self.nside**2) for sky in external):
             raise InputError(f"an external map needs I, Q and U at nside {self.nside}")
-        bands = np.array([*own, *(np.asarray(sky)[:, self.pixels] for sky in external)])
+        bands = np.array([*own, *(nan_where_masked(sky)[:, self.pixels] for sky in external)])
         if missing(bands).any():
             raise InputError("a map has no value in some pixels of the patch")
         return self.levelled(bands)
