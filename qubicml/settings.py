@@ -143,10 +143,13 @@ class ScanSettings(Section):
     azimuth_speed_deg_s: Positive = 0.4
     azimuth_range_deg: Positive = 20
     sweeps_per_elevation: Annotated[int, Field(ge=1)] = 1
+    turnaround_s: NonNegative = 0
+    centre_deg: tuple[float, Annotated[float, Field(ge=-90, le=90)]] | None = None
+    elevation_step_deg: float = 0
     pitch_speed_deg_s: NonNegative = 0.1
     pitch_limit_deg: NonNegative = 10
     # The half-wave plate
-    plate: Literal["random", "stepped", "spinning"] = "random"
+    plate: Literal["random", "stepped", "spinning", "fixed", "qubicsoft"] = "random"
     plate_step_deg: Positive = 15
     plate_frequency_hz: Positive = 1
 

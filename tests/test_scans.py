@@ -7,6 +7,7 @@ from conftest import make_acquisition, random_sky, relative_error
 
 import qubicml
 from qubicml.instrument.astrometry import ALTITUDE_M, offline, turn_to
+from qubicml.instrument.scans import make_pointing
 
 SWEEP = {
     "kind": "sweep",
@@ -60,6 +61,30 @@ def test_plates():
     )
     np.testing.assert_array_equal(stepped.angle_hwp[25::50], [0, 15, 30, 45, 60, 75, 90])
     np.testing.assert_allclose(np.diff(np.unwrap(spinning.angle_hwp, period=360)), 36)
+
+
+def dict_pointing(tmp_path, text):
+    common = "nside = 8\nperiod = 1\nangspeed = 1\ndelta_az = 10\nduration = 90 / 3600\n"
+    (tmp_path / "a.dict").write_text(common + text)
+    return make_pointing(qubicml.read_settings(tmp_path / "a.dict").scan)
+
+
+def test_a_dict_steps_the_plate_as_qubicsoft_does(tmp_path):
+    # Five sweeps of 20 s are begun: four blocks of 90 // 4 samples, and two samples left at zero.
+    plate = dict_pointing(tmp_path, "sweeping_pointing = True").angle_hwp
+    np.testing.assert_array_equal(plate, np.repeat([0, 15, 30, 45, 0], [22, 22, 22, 22, 2]))
+    assert not dict_pointing(tmp_path, "sweeping_pointing = True\ndelta_az = 60").angle_hwp.any()
+
+
+def test_a_raster_fixed_to_the_ground_that_rests_at_each_turn(tmp_path):
+    fixed = dict(apply=True, az=30, el=50, el_step=2, fix_hwp=True, fix_pitch=True)
+    text = f"sweeping_pointing_deadtime = True\ndead_time = 5\nfix_azimuth = {fixed}"
+    with pytest.warns(UserWarning, match="the sky turns"):
+        pointing = dict_pointing(tmp_path, text)
+    expected = np.interp(pointing.time % 30, [0, 10, 15, 25], [25, 35, 35, 25])
+    np.testing.assert_allclose(pointing.azimuth, expected)
+    np.testing.assert_allclose(pointing.elevation, np.repeat([47, 49, 51], 30))
+    assert set(pointing.angle_hwp) == {15} and not pointing.pitch.any()
 
 
 def test_repeated_pointings_differ_only_in_the_plate():

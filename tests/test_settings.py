@@ -24,6 +24,7 @@ def read(tmp_path, text, name="settings.dict", encoding="utf-8"):
         CLEAN.replace("64", "2**6").replace("100", "1e2"),
         "nside = 8\n" + CLEAN + "nf_sub = 16\nnf_recon = [2, 4]\nMultiBand = False",
         CLEAN + "optics = 'CalQubic_Optics_v3_TD_150.txt'\nprimbeam = 'CalQubic_PrimBeam_vX.fits'",
+        CLEAN + "primbeam = 'CalQubic_PrimBeam_vx.fits'\nanalytical = False\ndead_time = 70",
     ],
 )
 def test_a_dict_as_people_write_it(tmp_path, text):
@@ -67,6 +68,13 @@ def test_every_dict_that_qubicsoft_ships(shared):
 def test_dict_refusals_name_the_cause(tmp_path, line, cause):
     with pytest.raises(qubicml.InputError, match=f"settings.dict: .*{cause}"):
         read(tmp_path, CLEAN + line)
+
+
+@pytest.mark.parametrize("asked, maps", [("[1, 3, 5]", 5), ("4", 3)])
+def test_a_number_of_maps_that_cannot_be_made_is_replaced_aloud(tmp_path, asked, maps):
+    with pytest.warns(UserWarning, match=f"using {maps}"):
+        settings = read(tmp_path, CLEAN + f"MultiBand = True\nnf_sub = 15\nnf_recon = {asked}")
+    assert (settings.instrument.sub_bands, settings.instrument.maps) == (15, maps)
 
 
 def test_a_dict_is_never_run(tmp_path):

@@ -3,11 +3,12 @@
 import ast
 import operator
 import re
+import warnings
 from typing import Any
 
 from qubicml.errors import InputError
 from qubicml.instrument.calibration_files import USUAL_NAMES
-from qubicml.settings import Settings, unknown_key, validate
+from qubicml.settings import MAX_SUB_BANDS, Settings, unknown_key, validate
 
 RENAMED = {
     "config": "instrument.config",
@@ -50,6 +51,7 @@ RENAMED = {
     "angspeed": "scan.azimuth_speed_deg_s",
     "delta_az": "scan.azimuth_range_deg",
     "nsweeps_per_elevation": "scan.sweeps_per_elevation",
+    "dead_time": "scan.turnaround_s",
     "angspeed_psi": "scan.pitch_speed_deg_s",
     "maxpsi": "scan.pitch_limit_deg",
     "detector_nep": "noise.detector_nep",
@@ -70,6 +72,7 @@ STRATEGIES = {
     "random_pointing": "random",
     "repeat_pointing": "repeat",
     "sweeping_pointing": "sweep",
+    "sweeping_pointing_deadtime": "sweep",
 }
 SWITCHES = (
     *STRATEGIES,
@@ -78,12 +81,12 @@ SWITCHES = (
 # Physics that is not modelled: refused unless False or None.
 UNSUPPORTED = (
     *("absolute", "ripples", "center_detector", "psd", "bandwidth", "sigma", "weights"),
-    *("sweeping_pointing_deadtime", "get_many_frequencies_analytically"),
+    "get_many_frequencies_analytically",
 )
 # These steer qubicsoft's own machinery, or nothing at all.
 WITHOUT_EFFECT = (
     *("debug", "verbose", "block", "max_nbytes", "comm", "nprocs_instrument", "nprocs_sampling"),
-    *("summer", "nripples", "twosided", "detector_ncorr", "type_instrument"),
+    *("summer", "nripples", "twosided", "detector_ncorr", "type_instrument", "analytical"),
 )
 KNOWN = [*RENAMED, *SWITCHES, *UNSUPPORTED, *WITHOUT_EFFECT, "fix_azimuth"]
 
@@ -155,6 +158,8 @@ def settings_from_dict(given: dict[str, Any]) -> Settings:
     values = {key: value for key, value in given.items() if value is not None}
     _resolve_bands(values)
     _resolve_calibration_names(values)
+    if not values.get("sweeping_pointing_deadtime"):
+        values.pop("dead_time", None)
     chosen = [kind for key, kind in STRATEGIES.items() if values.get(key)]
     if len(chosen) > 1:
         raise InputError(f"only one of {', '.join(STRATEGIES)} may be True")
@@ -167,7 +172,7 @@ def settings_from_dict(given: dict[str, Any]) -> Settings:
         "scan": {
             "kind": kind,
             "astrometry": "qubicsoft",
-            "plate": "stepped" if stepped else "random",
+            "plate": "qubicsoft" if stepped else "random",
         },
         "noise": {"simulate": not values.get("noiseless"), "photon": False},
     }
@@ -176,6 +181,9 @@ def settings_from_dict(given: dict[str, Any]) -> Settings:
         if key in values:
             section, field = name.split(".")
             sections.setdefault(section, {})[field] = values[key]
+    fixed = values.get("fix_azimuth")
+    if kind == "sweep" and isinstance(fixed, dict) and fixed.get("apply"):
+        sections["scan"] |= _fixed_to_the_ground(fixed)
     return validate(sections, {name: key for key, name in RENAMED.items() if key in given})
 
 
@@ -187,9 +195,6 @@ def _refuse_what_is_not_modelled(given: dict[str, Any]) -> None:
             raise InputError(f"{key} = {value!r} is not supported")
         if key in SWITCHES and value not in (True, False, None):
             raise InputError(f"{key} must be True or False, not {value!r}")
-    fixed = given.get("fix_azimuth")
-    if given.get("sweeping_pointing") and isinstance(fixed, dict) and fixed.get("apply"):
-        raise InputError("fix_azimuth, a scan fixed to the ground, is not supported")
 
 
 def _resolve_bands(values: dict[str, Any]) -> None:
@@ -203,10 +208,41 @@ def _resolve_bands(values: dict[str, Any]) -> None:
     if "instrument_type" in values:  # each type has its own bands
         values.pop("filter_nu", None)
     values.setdefault("instrument_type", "MB")
-    if isinstance(values.get("nf_recon"), list):
-        if len(values["nf_recon"]) != 1:
-            raise InputError(f"nf_recon = {values['nf_recon']}: give one number of maps")
-        values["nf_recon"] = values["nf_recon"][0]
+    if "nf_recon" in values:
+        values["nf_recon"] = _number_of_maps(values["nf_recon"], values.get("nf_sub", 1))
+
+
+def _number_of_maps(given: Any, sub_bands: Any) -> Any:
+    """The most maps, up to the greatest number asked for, that hold whole sub-bands each.
+
+    qubicsoft's scripts loop over a list of numbers. Anything else odd is left for `validate`.
+    """
+    asked = given if isinstance(given, list) else [given]
+    if not asked or any(x not in range(1, MAX_SUB_BANDS + 1) for x in (*asked, sub_bands)):
+        return given
+    if max(asked) > sub_bands:
+        return max(asked)
+    maps = max(count for count in range(1, int(max(asked)) + 1) if sub_bands % count == 0)
+    if asked != [maps]:
+        warnings.warn(
+            f"nf_recon = {given} is not one number that divides nf_sub = {sub_bands}: using {maps}",
+            stacklevel=2,
+        )
+    return maps
+
+
+def _fixed_to_the_ground(fixed: dict) -> dict[str, Any]:
+    """The scan's settings for the entries of `fix_azimuth`."""
+    if absent := [key for key in ("az", "el", "el_step") if key not in fixed]:
+        raise InputError(f"fix_azimuth lacks {', '.join(absent)}")
+    warnings.warn(
+        "fix_azimuth: the scan is qubicsoft's, but the sky turns behind it and the maps are "
+        "Galactic, whereas qubicsoft holds the sky still",
+        stacklevel=2,
+    )
+    scan = {"centre_deg": (fixed["az"], fixed["el"]), "elevation_step_deg": fixed["el_step"]}
+    scan |= {"plate": "fixed"} if fixed.get("fix_hwp") else {}
+    return scan | ({"pitch_limit_deg": 0} if fixed.get("fix_pitch") else {})
 
 
 def _resolve_calibration_names(values: dict[str, Any]) -> None:
@@ -215,6 +251,6 @@ def _resolve_calibration_names(values: dict[str, Any]) -> None:
         values.pop("synthbeam", None)
     for key in ("detarray", "hornarray", "optics", "primbeam"):
         name = re.sub(r"_(FI|TD)(?=[_.])", "_CC", str(values.get(key)))
-        name = re.sub(r"PrimBeam_v\d", "PrimBeam_vX", re.sub(r"_(150|220)\.", "_FFF.", name))
+        name = re.sub(r"PrimBeam_v[\dx]", "PrimBeam_vX", re.sub(r"_(150|220)\.", "_FFF.", name))
         if name in USUAL_NAMES.values():
             del values[key]

@@ -52,14 +52,26 @@ def _repeated(scan: ScanSettings, start: float, elapsed: NDArray, random: Random
 
 
 def _sweeps(scan: ScanSettings, start: float, elapsed: NDArray, random: Random) -> dict:
-    """To and fro in azimuth across the target, catching up with its elevation in steps."""
-    target = _horizontal(scan, start + elapsed, turn_to(scan.ra_deg, scan.dec_deg, 0)[2])
-    sweep = (elapsed / (2 * scan.azimuth_range_deg / scan.azimuth_speed_deg_s)).astype(int)
+    """To and fro in azimuth, with the elevation changed in steps.
+
+    The sweeps follow the target, or with `centre_deg` they raster a field fixed to the ground.
+    """
+    one_way = scan.azimuth_range_deg / scan.azimuth_speed_deg_s
+    leg = one_way + scan.turnaround_s
+    sweep = (elapsed / (2 * leg)).astype(int)
     _, step = np.unique(sweep // scan.sweeps_per_elevation, return_inverse=True)
+    if scan.centre_deg:
+        azimuth, middle = scan.centre_deg
+        elevation = middle + scan.elevation_step_deg * (step - (step[-1] + 1) / 2)
+    else:
+        target = _horizontal(scan, start + elapsed, turn_to(scan.ra_deg, scan.dec_deg, 0)[2])
+        azimuth = target["azimuth"]
+        elevation = (np.bincount(step, target["elevation"]) / np.bincount(step))[step]
+    legs, into_leg = np.divmod(elapsed, leg)
+    moving = elapsed - legs * scan.turnaround_s - (into_leg - one_way).clip(0)
     return {
-        "azimuth": target["azimuth"]
-        + _zigzag(elapsed * scan.azimuth_speed_deg_s, scan.azimuth_range_deg),
-        "elevation": (np.bincount(step, target["elevation"]) / np.bincount(step))[step],
+        "azimuth": azimuth + _zigzag(moving * scan.azimuth_speed_deg_s, scan.azimuth_range_deg),
+        "elevation": elevation,
         "pitch": _zigzag(elapsed * scan.pitch_speed_deg_s, 2 * scan.pitch_limit_deg),
         "angle_hwp": _plate(scan, start + elapsed, sweep, random),
         "time": start + elapsed,
@@ -72,12 +84,25 @@ def _zigzag(travel: NDArray, span: float) -> NDArray:
 
 
 def _plate(scan: ScanSettings, time: NDArray, step: NDArray, random: Random) -> NDArray:
-    """Spinning, or at positions from 0° to 90°: drawn at random, or the next at each `step`."""
+    """Spinning, fixed, or at positions from 0° to 90°: at random, or the next at each `step`."""
     if scan.plate == "spinning":
         return 360 * (time * scan.plate_frequency_hz % 1)
+    if scan.plate == "fixed":
+        return np.full(len(time), scan.plate_step_deg)
+    if scan.plate == "qubicsoft":
+        step = _equal_blocks(len(time), step[-1])
     positions = int(90 / scan.plate_step_deg + 1)
     chosen = random.randint(0, positions, len(time)) if scan.plate == "random" else step % positions
     return chosen * scan.plate_step_deg
+
+
+def _equal_blocks(samples: int, blocks: int) -> NDArray:
+    """Each sample's block, and 0 for those left over.
+
+    qubicsoft steps the half-wave plate so, with one block fewer than the sweeps that were begun.
+    """
+    block = np.arange(samples) // max(samples // max(blocks, 1), 1)
+    return np.where(block < blocks, block, 0)
 
 
 def _horizontal(scan: ScanSettings, time: NDArray, equatorial: NDArray) -> dict:
