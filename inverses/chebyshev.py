@@ -23,8 +23,8 @@ from inverses.solvers.conjugate import (
     dot,
     with_gradient,
 )
+from operators.backends.cpu.driver import LEAST_BATCH
 from operators.backends.cpu.simd import BATCH_LANES
-from operators.backends.passes import LEAST_BATCH
 from operators.instrument.projection import Projection
 
 MAX_TERMS = 18

@@ -27,7 +27,7 @@ def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
         raise MemoryError(f"{rows:,} samples are too many to write their graph out")
 
     projection = graph.observe[len(graph.before) + 1]
-    pixels, weights, cos, sin = (x.detach().numpy() for x in projection.plain().entries())  # type: ignore[operator]
+    pixels, weights, cos, sin = (x.detach().numpy() for x in projection.plain().entries())
     turned = (cos + 1j * sin) * (pointing.plate @ [1, 1j])[:, None]
     intensity, polarised = pointing.response[..., None, None]
     responses = [intensity + 0 * cos, polarised * turned.real, polarised * turned.imag][:stokes]

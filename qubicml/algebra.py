@@ -14,7 +14,7 @@ from inverses.minimum_error import MinimumErrorInverse
 from inverses.solvers.conjugate import ConvergenceError, Solution, Status
 from inverses.solvers.normal import Prior
 from inverses.solvers.pcg import pcg
-from operators.backends.passes import set_device
+from operators.backends.devices import set_device
 from operators.core.base import Adjoint, Operator
 from operators.core.blocks import BlockColumn, BlockDiagonal, BlockRow, Identity, Sum
 from operators.core.checks import condition_number, dot_test

@@ -43,7 +43,9 @@ def test_merged_runs_give_the_plain_chain(dtype, tolerance):
     acquisition = make_acquisition(200, instrument=instrument, scan=SLOW, sky={"nside": 128})
     table, chain = acquisition.table, acquisition.operator()
     generator, index, space = torch.Generator().manual_seed(0), table.index, chain.output_space
-    assert table.shrink() < index.nbytes / 2 and np.array_equal(table.index, index)
+    again = acquisition.with_pointing(acquisition.pointing, table.merged).table
+    assert sum(x.nbytes for x in table.runs) < index.nbytes / 2
+    assert np.array_equal(again.index, index)
     sky, plain = torch.randn(chain.input_space.shape, generator=generator), chain.plain()
     tod = plain(sky.double())
     assert relative_error(chain(sky.to(dtype)), tod) < tolerance
@@ -54,18 +56,52 @@ def test_merged_runs_give_the_plain_chain(dtype, tolerance):
         assert relative_error((chain.T @ weights @ chain)(sky.to(dtype)), expected) < tolerance
 
 
+def test_a_weight_for_each_sample_and_a_choice_of_pixels_on_one_side():
+    chain = make_acquisition(40, scan={"pointings": 50}).operator()
+    weights = qubicml.Scaling(chain.output_space, 1e40 * (np.arange(50.0) % 3))
+    pixels = qubicml.Embedding(chain.input_space, np.arange(0, 12288, 2))
+    normal = chain.T @ weights @ chain @ pixels
+    assert [type(stage).__name__ for stage in normal.plan()] == ["FusedNormal"]
+    assert qubicml.dot_test(normal) < 1e-12
+    for batch in (), (5,):
+        skies = torch.rand(*batch, *normal.input_space.shape, dtype=torch.float64)
+        assert relative_error(normal(skies), normal.plain()(skies)) < 1e-12
+
+
+def test_a_plans_arrays_follow_it_and_are_not_saved():
+    chain = make_acquisition(40, scan={"pointings": 5}).operator()
+    weights = qubicml.WhiteWeights(chain.output_space, 1e-18, np.arange(5) > 0)
+    normal, sky = chain.T @ weights @ chain, torch.rand(chain.input_space.shape)
+    saved = set(normal.state_dict())
+    normal(sky)
+    (fused,) = normal.plan()
+    assert set(normal.state_dict()) == saved and not fused.state_dict()
+    moved = dict(fused.to("meta").named_buffers())
+    assert {"basis", "mask", "samples", "in_sky"} <= {name.split(".")[-1] for name in moved}
+    assert all(buffer.is_meta for buffer in moved.values())
+    with pytest.raises(ValueError, match="run on cpu or cuda, not on meta"):
+        fused(sky)
+
+
 def on_the_gpu():
     """Every kind of pass, against the CPU's."""
+    from operators.backends.cuda import driver
+
     for case in "bands", "bilinear":
         sections = CASES[case] | {"scan": {"pointings": 5}}
         chain = make_acquisition(120, **sections).operator()
         valid = np.random.default_rng(0).random(chain.output_space.shape) < 0.7
-        weights = qubicml.WhiteWeights(chain.output_space, 1e-18, valid)
-        sky, results = torch.rand(chain.input_space.shape), []
+        normals = [
+            chain.T @ qubicml.WhiteWeights(chain.output_space, 1e-18, mask) @ chain
+            for mask in (valid, np.arange(5) != 2)
+        ]
+        skies, results = torch.rand(2, *chain.input_space.shape), []
         for device in "cpu", "cuda":
             qubicml.set_device(device)
-            tod = chain(sky)
-            results.append([tod, chain.T(tod * 1e36), (chain.T @ weights @ chain)(sky)])
+            assert chain["P"].table not in driver._uploaded
+            tod = chain(skies)
+            results.append([tod, chain.T(tod * 1e36), *(normal(skies) for normal in normals)])
+        assert chain["P"].table in driver._uploaded
         assert max(map(relative_error, *results)) < 1e-5
 
 

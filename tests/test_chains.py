@@ -63,6 +63,44 @@ def test_a_swapped_module_and_a_changed_constant_take_effect(small):
     assert relative_error(chain(sky), 1.5 * before) < 1e-12
 
 
+def test_a_plan_is_kept_until_something_changes():
+    chain = make_acquisition(40, scan={"pointings": 20}).operator()
+    weights = qubicml.WhiteWeights(chain.output_space, 1e-18, np.ones(20))
+    normal = chain.T @ weights @ chain
+    sky = torch.rand(chain.input_space.shape, dtype=torch.float64)
+    edits = [
+        lambda: chain["I"].factor.mul_(2),
+        lambda: setattr(chain["T"].factor, "data", chain["T"].factor / 3),
+        lambda: setattr(chain["F"], "factor", chain["F"].factor * 2),
+        lambda: chain["P"].weights.numpy()[..., 0].fill(0),
+        lambda: chain["Hw"].angle.data.add_(0.1),
+        lambda: weights.mask.numpy()[:7].fill(0),
+        lambda: weights.sigma.data.mul_(2),
+        lambda: setattr(chain["B"], "period", 0.01),
+    ]
+    for edit in edits:
+        before, plan = normal(sky), normal.plan()
+        assert normal.plan() == plan
+        edit()
+        assert relative_error(normal(sky), before) > 1e-3
+        assert relative_error(normal(sky), normal.plain()(sky)) < 1e-12
+
+
+def test_a_kept_plan_gives_way_to_gradients():
+    chain = make_acquisition(40, scan={"pointings": 20}).operator()
+    weights = qubicml.WhiteWeights(chain.output_space, 1e-18, np.ones(20))
+    weighted, sky = weights @ chain, torch.rand(chain.input_space.shape, dtype=torch.float64)
+    with torch.inference_mode():
+        weighted(sky)
+    weighted(sky.clone().requires_grad_()).sum().backward()
+    weights.sigma.requires_grad_()
+    for _ in range(2):
+        with torch.no_grad():
+            total = weighted(sky).sum()
+        (gradient,) = torch.autograd.grad(weighted(sky).sum(), weights.sigma)
+        assert relative_error(gradient * 1e-18, -2 * total) < 1e-12
+
+
 def test_printing(small_network):
     rows = repr(small_network).splitlines()[2:]
     assert [row.split()[1] for row in rows] == [

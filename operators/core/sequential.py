@@ -8,15 +8,15 @@ from typing import overload
 from torch import Tensor
 
 from operators.core.base import ARITHMETIC, Compound, Operator
-from operators.core.fusion import fuse
+from operators.core.plans import PlanKeeper
 from operators.core.spaces import require_same
 
 
 class Sequential(Compound):
     """Operators applied in the order given, so `Sequential(U, T, A)` is `A @ T @ U`.
 
-    Neighbours are fused into compiled kernels each time the chain is applied, so a swapped module
-    or a changed parameter takes effect at once. Index it by position, slice or symbol.
+    Neighbours are fused into compiled kernels when the chain is first applied, and again after a
+    module is swapped or a constant changes. Index it by position, slice or symbol.
     """
 
     fused: bool
@@ -33,7 +33,7 @@ class Sequential(Compound):
             gives, takes = f"{first.label} gives", f"{second.label} takes"
             require_same(first.output_space, second.input_space, gives, takes)
         super().__init__(members, members[0].input_space, members[-1].output_space)
-        self.fused = fused
+        self.fused, self._keeper = fused, PlanKeeper()
 
     def forward(self, values: Tensor) -> Tensor:
         for stage in self.plan():
@@ -41,11 +41,14 @@ class Sequential(Compound):
         return values
 
     def adjoint(self, values: Tensor) -> Tensor:
-        return self.T(values)
+        values = self.output_space.tensor(values)
+        for stage in reversed(self.plan()):
+            values = stage.adjoint(values)
+        return values
 
     def plan(self) -> list[Operator]:
         """What is run, after fusing."""
-        return fuse(list(self)) if self.fused else list(self)
+        return self._keeper.plan(list(self)) if self.fused else list(self)
 
     @property
     def T(self) -> Sequential:

@@ -68,12 +68,12 @@ class _Lag(torch.autograd.Function):
     def forward(
         ctx: Any, values: Tensor, decay: Tensor, edges: NDArray, transposed: bool
     ) -> Tensor:
-        source = values.detach().reshape(-1, values.shape[-1]).contiguous().numpy()
-        out, a = np.empty_like(source), decay.detach().numpy().ravel()
+        source = values.reshape(-1, values.shape[-1]).contiguous().numpy(force=True)
+        out, a = np.empty_like(source), decay.numpy(force=True).ravel()
         in_threads(
             lambda rows: lag(rows, source, a, edges, transposed, out), np.arange(len(source))
         )
-        result = torch.from_numpy(out.reshape(values.shape))
+        result = torch.from_numpy(out.reshape(values.shape)).to(values.device)
         ctx.edges, ctx.transposed = edges, transposed
         ctx.save_for_backward(decay, result if ctx.needs_input_grad[1] else None)
         return result

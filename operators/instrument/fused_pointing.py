@@ -1,17 +1,18 @@
-"""The projection with its neighbours folded in, as the sweep kernel runs it."""
+"""The projection with its neighbours folded in, and the operators that run it in one pass."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from operators.backends.cpu.sweep import Rows
-from operators.backends.passes import Pass, aligned_zeros, goes_by_runs
+from operators.backends.cpu.driver import aligned_zeros
+from operators.backends.devices import CPU, Backend, backend_for
+from operators.backends.passes import Pass
+from operators.backends.rows import Rows
 from operators.core.base import LinearKernel, Operator
 from operators.core.spaces import SkySpace, Space
 from operators.instrument.peak_table import PeakTable
@@ -30,6 +31,7 @@ class FusedPointing:
     gains: NDArray  # (sub-band, detector)
     mixing: NDArray  # (sub-band, map): each sub-band's sky as a sum of maps
     planes: int  # consecutive sub-bands are added in this many groups
+    device: torch.device = CPU  # that of the operators that were folded in
 
     def replace(self, **changes: Any) -> Self:
         return replace(self, **changes)
@@ -46,10 +48,11 @@ class FusedPointing:
         return self.replace(gains=self.gains * scale, mixing=mixing)
 
     def differs_only_in_gain(self, other: Self) -> bool:
+        """Whether one kernel can serve both. Their skies may list different pixels."""
         arrays = "peak_weights", "response", "plate", "mixing"
         return (
             self.table is other.table
-            and (self.sky, self.planes) == (other.sky, other.planes)
+            and (self.sky.shape[:-1], self.planes) == (other.sky.shape[:-1], other.planes)
             and all(np.array_equal(getattr(self, name), getattr(other, name)) for name in arrays)
         )
 
@@ -68,31 +71,33 @@ class FusedPointing:
                     break
         return groups, seen.argmax(1)
 
-    def by_plane(
-        self, dtype: DTypeLike, indexed: bool = True
-    ) -> Iterator[tuple[slice, slice, Rows]]:
-        """For each focal plane: its sub-bands, the maps of its group, and its kernel's rows."""
-        table, (groups, group_of) = self.table, self.group_of_plane
-        count, size = len(self.mixing) // self.planes, self.mixing.shape[1] // groups
-        weights = self.peak_weights[:, None] * self.response.swapaxes(0, 1)[..., None]
+    def bands_of(self, plane: int) -> slice:
+        """The sub-bands on a focal plane."""
+        count = len(self.mixing) // self.planes
+        return slice(plane * count, (plane + 1) * count)
+
+    def maps_of(self, plane: int) -> slice:
+        """The maps of a focal plane's group."""
+        groups, group_of = self.group_of_plane
+        size, group = self.mixing.shape[1] // groups, int(group_of[plane])
+        return slice(group * size, (group + 1) * size)
+
+    def rows(self, plane: int, dtype: DTypeLike) -> Rows:
+        """A focal plane's rows, but for their `pixels`, which the table makes only if asked."""
+        table, bands = self.table, self.bands_of(plane)
+        weights = self.peak_weights[bands, None] * self.response.swapaxes(0, 1)[bands, ..., None]
         weights = weights.repeat(table.taps, axis=-1)
-        for plane, group in enumerate(group_of):
-            bands = slice(plane * count, (plane + 1) * count)
-            maps = slice(group * size, (group + 1) * size)
-            rows = Rows(
-                pixels=table.index[bands]
-                if indexed
-                else np.empty((0, 0, table.shape[2]), np.uint32),
-                shares=table.shares[bands].astype(dtype, copy=False),
-                pole=_aligned(table.rotations[:, :, 2], dtype),
-                plate=_aligned(self.plate, dtype),
-                basis=_aligned(table.basis[bands], dtype),
-                weights=_aligned(weights[bands].reshape(count, 2, -1), dtype),
-                mixing=_aligned(self.mixing[bands, maps], dtype),
-                layers=np.unique(self.mixing[bands], axis=0, return_inverse=True)[1].ravel(),
-                peaks=(0,) * weights.shape[-1],
-            )
-            yield bands, maps, rows
+        return Rows(
+            pixels=np.empty((0, 0, 0), np.uint32),
+            shares=table.shares[bands],
+            pole=_aligned(table.rotations[:, :, 2], dtype),
+            plate=_aligned(self.plate, dtype),
+            basis=_aligned(table.basis[bands], dtype),
+            weights=_aligned(weights.reshape(len(weights), 2, -1), dtype),
+            mixing=_aligned(self.mixing[bands, self.maps_of(plane)], dtype),
+            layers=np.unique(self.mixing[bands], axis=0, return_inverse=True)[1].ravel(),
+            peaks=(0,) * weights.shape[-1],
+        )
 
     def pixel_pairs(self) -> tuple[NDArray | slice, NDArray | slice]:
         """Positions of the same pixels in the sky's space and in the table."""
@@ -103,73 +108,6 @@ class FusedPointing:
         in_table = self.table.position[self.sky.pixels]
         return np.flatnonzero(in_table >= 0), in_table[in_table >= 0]
 
-    def run(self, skies: Tensor | None, timelines: Tensor | None, back: Self | None) -> Tensor:
-        """One pass, for skies (member, map, stokes, pixel) or timelines (member, plane, …).
-
-        Reads `skies` if given, and applies the transpose of `back` if given. With both, `timelines`
-        may be one mask for all members, with an axis of one in place of the detectors if it can.
-        """
-        given = next(values for values in (skies, timelines) if values is not None)
-        members, dtype, stokes = len(given), given.numpy().dtype, len(self.sky.stokes)
-        in_sky, in_table = self.pixel_pairs()
-        nothing = np.empty((0, 0), dtype)
-        if back is None:
-            out = timelines = torch.from_numpy(np.empty((members, *self.timeline_shape), dtype))
-        else:
-            out = given.new_zeros(members, *_sky_shape(self.sky))
-
-        for plane, (bands, maps, rows) in enumerate(
-            self.by_plane(dtype, not goes_by_runs(self.table))
-        ):
-            # Gains near 1e-20 would underflow float32 when applied twice: take their size out.
-            read, write, scale = nothing, nothing, 1.0
-            layers = rows.mixing[np.unique(rows.layers, return_index=True)[1]]
-            mixed = None
-            if skies is not None:
-                scale = 1.0 if back is None else _size(self.gains[bands])
-                read = _aligned(self.gains[bands] / scale, dtype)
-                mixed = np.zeros((members, len(layers), stokes, len(self.table.pixels)), dtype)
-                mixed[..., in_table] = _mix(layers, skies[:, maps][..., in_sky])
-                mixed = mixed.swapaxes(2, 3)
-            if back is not None:
-                write = _aligned(back.gains[bands] / _size(back.gains[bands]), dtype)
-                scale *= _size(back.gains[bands])
-            data = None if timelines is None else timelines[:, plane].numpy()
-            samples, data = self._visits(data, dtype, masks=skies is not None and back is not None)
-            sums = Pass(self.table, plane, samples, rows, read, write).run(mixed, data)
-            if sums is not None:
-                added = torch.from_numpy(sums[..., :stokes]).mT[..., in_table].double()
-                out[:, maps][..., in_sky] += _mix(scale * layers.T.astype(float), added).to(out)
-        return out
-
-    def _visits(
-        self, data: NDArray | None, dtype: DTypeLike, masks: bool
-    ) -> tuple[NDArray, NDArray]:
-        """The samples to visit, and the timelines as the kernels take them."""
-        by_place, nothing = self.table.samples_by_place, np.empty((1, 0, 0), dtype)
-        if goes_by_runs(self.table):
-            given = nothing if data is None else np.require(data, dtype, "C") if masks else data
-            return self.table.samples, given
-        # Without timelines to walk the order is free, and is chosen for the cache.
-        if data is None:
-            return by_place, nothing
-        if not masks:
-            return self.table.samples, data
-        if data.shape[1] == 1 and np.isin(data, (0, 1)).all() and data.any():
-            return by_place[data[0, 0, by_place] > 0], nothing
-        whole = np.broadcast_to(data, (1, *self.timeline_shape[1:]))
-        return self.table.samples, np.require(
-            whole if data.shape[1] == 1 else data, dtype, ["C", "W"]
-        )
-
-
-def _mix(matrix: NDArray, skies: Tensor) -> Tensor:
-    return skies * matrix.item() if matrix.size == 1 else mix_bands(torch.tensor(matrix), skies)
-
-
-def _size(gains: NDArray) -> float:
-    return float(np.abs(gains).max()) or 1.0
-
 
 def _aligned(array: NDArray, dtype: DTypeLike) -> NDArray:
     copy = aligned_zeros(array.shape, dtype)
@@ -177,54 +115,165 @@ def _aligned(array: NDArray, dtype: DTypeLike) -> NDArray:
     return copy
 
 
-class FusedProjection(Operator):
-    """A run of operators from the sky to timelines, in one pass over the samples."""
+class _SeenPixels(nn.Module):
+    """Moves values between the pixels of a pointing's sky and those of its table."""
+
+    in_sky: Tensor | None
+    in_table: Tensor | None
+
+    def __init__(self, pointing: FusedPointing) -> None:
+        super().__init__()
+        self.sky_size, self.table_size = pointing.sky.shape[-1], len(pointing.table.pixels)
+        for name, places in zip(("in_sky", "in_table"), pointing.pixel_pairs(), strict=True):
+            listed = None if isinstance(places, slice) else torch.from_numpy(places).long()
+            self.register_buffer(name, listed, persistent=False)
+
+    def to_table(self, values: Tensor) -> Tensor:
+        return _moved(values, self.in_sky, self.in_table, self.table_size)
+
+    def to_sky(self, values: Tensor) -> Tensor:
+        return _moved(values, self.in_table, self.in_sky, self.sky_size)
+
+
+def _moved(values: Tensor, source: Tensor | None, target: Tensor | None, size: int) -> Tensor:
+    """out[..., target] = values[..., source] and zero elsewhere, where None is every pixel."""
+    rows = values.flatten(0, -2)
+    rows = rows if source is None else rows.index_select(1, source)
+    rows = rows if target is None else rows.new_zeros(len(rows), size).index_copy_(1, target, rows)
+    return rows.unflatten(0, values.shape[:-1])
+
+
+class CompiledPointing(nn.Module):
+    """backᵀ · diag(mask) · forth in one precision, with every array ready for the kernels.
+
+    Without `forth` it takes timelines, and without `back` it gives them. `mask` is (focal plane,
+    detector, sample), with an axis of one in place of the detectors if it can.
+    """
+
+    def __init__(
+        self,
+        forth: FusedPointing | None,
+        back: FusedPointing | None,
+        mask: Tensor | None,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.pointing = pointing = next(side for side in (forth, back) if side)
+        self.source, self.target = (side and _SeenPixels(side) for side in (forth, back))
+        self.passes: Any = nn.ModuleList()
+        self.scales = []
+        for plane in range(pointing.planes):
+            bands = pointing.bands_of(plane)
+            read, write = (side.gains[bands] if side else None for side in (forth, back))
+            # Gains near 1e-20 would underflow float32 when applied twice: take their size out.
+            scale = 1.0
+            if write is not None:
+                write, scale = write / _size(write), _size(write)
+                if read is not None:
+                    read, scale = read / _size(read), scale * _size(read)
+            rows = pointing.rows(plane, np.float32 if dtype == torch.float32 else np.float64)
+            own_mask = None if mask is None else mask[plane]
+            self.passes.append(Pass(pointing.table, bands, rows, read, write, own_mask))
+            self.scales.append(scale)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.passes[0].basis.dtype
+
+    def forward(self, values: Tensor, backend: Backend) -> Tensor:
+        """From and to skies (member, map, stokes, pixel) or timelines (member, plane, …)."""
+        pointing, stokes = self.pointing, len(self.pointing.sky.stokes)
+        if any(buffer.device != backend.device for buffer in self.buffers()):
+            self.to(backend.device)
+        values = values.to(backend.device)
+        skies = self.source.to_table(values) if self.source else None
+        timelines = None if self.source else values.contiguous()
+        if self.target:
+            maps, pixels = pointing.mixing.shape[1], len(pointing.table.pixels)
+            out = values.new_zeros(len(values), maps, stokes, pixels)
+        else:
+            out = timelines = _empty(values, (len(values), *pointing.timeline_shape))
+
+        for plane, (pass_, scale) in enumerate(zip(self.passes, self.scales, strict=True)):
+            own, mixing = pointing.maps_of(plane), pass_.layer_mixing
+            layers = None if skies is None else _mix(mixing, skies[:, own])
+            sums = backend.run(pass_, layers, None if timelines is None else timelines[:, plane])
+            if sums is not None:
+                out[:, own] += _mix(scale * mixing.T.double(), sums[:, :, :stokes].double())
+        return self.target.to_sky(out) if self.target else out
+
+
+def _mix(matrix: Tensor, skies: Tensor) -> Tensor:
+    return skies * matrix if matrix.numel() == 1 else mix_bands(matrix, skies)
+
+
+def _size(gains: NDArray) -> float:
+    return float(np.abs(gains).max()) or 1.0
+
+
+def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    # NumPy asks for huge pages, which the system hands over several times faster than torch's.
+    if like.is_cpu:
+        return torch.from_numpy(np.empty(shape, like.numpy().dtype))
+    return like.new_empty(shape)
+
+
+class _Fused(Operator):
+    """Compiles each direction of a pass when it is first run in a precision, and keeps it."""
 
     kind = "fused"
+    #: Holds nothing, and tells to which device the operator has been moved.
+    anchor: Tensor
 
-    def __init__(self, pointing: FusedPointing, output_space: Space) -> None:
-        super().__init__(pointing.sky, output_space)
-        self.pointing = pointing
+    def __init__(self, takes: Space, gives: Space, device: torch.device) -> None:
+        super().__init__(takes, gives)
+        self.register_buffer("anchor", torch.empty(0, device=device), persistent=False)
+        self.compiled: Any = nn.ModuleDict()
+
+    def sides(self) -> tuple[FusedPointing | None, FusedPointing | None, Tensor | None]:
+        """The `forth`, `back` and `mask` of its `CompiledPointing`."""
+        raise NotImplementedError
 
     def forward(self, values: Tensor) -> Tensor:
-        return LinearKernel.apply(values, self._project, self._back_project)
+        return LinearKernel.apply(values, partial(self._run, False), partial(self._run, True))
 
     def adjoint(self, values: Tensor) -> Tensor:
-        return LinearKernel.apply(values, self._back_project, self._project)
+        return LinearKernel.apply(values, partial(self._run, True), partial(self._run, False))
 
-    def _project(self, skies: Tensor) -> Tensor:
-        result = self.pointing.run(skies.reshape(-1, *_sky_shape(self.input_space)), None, None)
-        return result.reshape(self.input_space.batch_of(skies) + self.output_space.shape)
+    def _run(self, transposed: bool, values: Tensor) -> Tensor:
+        (forth, back, mask), takes, gives = self.sides(), self.input_space, self.output_space
+        if transposed:
+            forth, back, takes, gives = back, forth, gives, takes
+        backend, key = backend_for(values, self.anchor), f"{transposed=}, {values.itemsize} bytes"
+        if key not in self.compiled or self.compiled[key].dtype != values.dtype:
+            self.compiled[key] = CompiledPointing(forth, back, mask, values.dtype)
+        members = values.reshape(-1, takes.bands or 1, *takes.shape[-2:])
+        result = self.compiled[key](members, backend).to(values.device)
+        return result.reshape(takes.batch_of(values) + gives.shape)
 
-    def _back_project(self, timelines: Tensor) -> Tensor:
-        members = timelines.reshape(-1, *self.pointing.timeline_shape).contiguous()
-        result = self.pointing.run(None, members, self.pointing)
-        return result.reshape(self.output_space.batch_of(timelines) + self.input_space.shape)
+    def extra_repr(self) -> str:
+        return ""
 
 
-class FusedNormal(Operator):
+class FusedProjection(_Fused):
+    """A run of operators from the sky to timelines, in one pass over the samples."""
+
+    def __init__(self, pointing: FusedPointing, output_space: Space) -> None:
+        super().__init__(pointing.sky, output_space, pointing.device)
+        self.pointing = pointing
+
+    def sides(self) -> tuple[FusedPointing, None, None]:
+        return self.pointing, None, None
+
+
+class FusedNormal(_Fused):
     """backᵀ · diag(mask) · forth, in one pass and without forming the timelines."""
-
-    kind = "fused"
 
     def __init__(
         self, forth: FusedPointing, back: FusedPointing, mask: Tensor | None = None
     ) -> None:
-        super().__init__(forth.sky)
+        super().__init__(forth.sky, back.sky, forth.device)
         self.forth, self.back, self.mask = forth, back, mask
 
-    def forward(self, values: Tensor) -> Tensor:
-        return LinearKernel.apply(values, self._apply_once, self.T._apply_once)
-
-    @property
-    def T(self) -> "FusedNormal":
-        return FusedNormal(self.back, self.forth, self.mask)
-
-    def _apply_once(self, skies: Tensor) -> Tensor:
-        members = skies.reshape(-1, *_sky_shape(self.input_space))
-        mask = None if self.mask is None else self.mask[None]
-        return self.forth.run(members, mask, self.back).reshape(skies.shape)
-
-
-def _sky_shape(space: Space) -> tuple[int, ...]:
-    return space.bands or 1, *space.shape[-2:]
+    def sides(self) -> tuple[FusedPointing, FusedPointing, Tensor | None]:
+        return self.forth, self.back, self.mask

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from operators.backends.cpu.driver import between_flushes, tile_scratch
 from operators.backends.cpu.normal_blocks import Terms, add_coarse_matrix, add_pixel_blocks
 from operators.backends.cpu.simd import LANES
-from operators.backends.cpu.sweep import Rows
 from operators.backends.cpu.threads import in_threads
-from operators.backends.passes import between_flushes, tile_scratch
+from operators.backends.rows import Rows
 from operators.instrument.fused_pointing import FusedPointing
 
 PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.float32)], align=True)
@@ -102,7 +102,8 @@ def _pick_rows(rows: Rows, mask: NDArray, most: int, first: int, samples: int) -
 
 def _rows(pointing: FusedPointing, plane: int, mask: Tensor | None) -> tuple[Rows, NDArray]:
     weighted = pointing.replace(peak_weights=pointing.peak_weights * pointing.gains[..., None])
-    _, _, rows = list(weighted.by_plane(np.float32))[plane]
+    index = pointing.table.index[pointing.bands_of(plane)]
+    rows = weighted.rows(plane, np.float32)._replace(pixels=index)
     return rows, np.empty((0, 0), np.float32) if mask is None else mask[plane].contiguous().numpy()
 
 

@@ -1,17 +1,18 @@
 """Where every peak looks at every sample: the only part of the pointing matrix that is stored."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from ducc0.healpix import Healpix_Base
 from numpy.typing import ArrayLike, NDArray
 
-from operators.backends.cpu.batch_sweep import VISIT_DETECTORS
+from operators.backends.cpu.batch import VISIT_DETECTORS
 from operators.backends.cpu.bilinear import Rings, find_corners
 from operators.backends.cpu.pixels import find_pixels, renumber
-from operators.backends.cpu.run_sweep import RUN_BLOCK, Runs, count_runs, fill_runs
+from operators.backends.cpu.runs import RUN_BLOCK, count_runs, expand_runs, fill_runs
 from operators.backends.cpu.threads import in_threads
+from operators.backends.rows import Runs
 
 # A batch groups its visits by so many consecutive pixels.
 VISIT_PIXELS = 256
@@ -69,10 +70,13 @@ class PeakTable:
         if merged:
             self.pixels, self.runs = merged
             return
-        index, seen = self._located()
+        index, seen = np.empty(self.shape, np.uint32), np.zeros(12 * nside**2, dtype=bool)
+        in_threads(lambda samples: self._locate(samples, index, seen), self.samples)
         ring = np.flatnonzero(seen)
         self.pixels = ring[np.argsort(self.nested(ring))]
-        self.index = self._renumbered(index)
+        rows, position = index.reshape(-1, index.shape[-1]), self.position
+        in_threads(lambda own: renumber(own, rows, position), np.arange(len(rows)))
+        self.index = index
 
     @cached_property
     def position(self) -> NDArray:
@@ -84,16 +88,12 @@ class PeakTable:
     @cached_property
     def index(self) -> NDArray:
         """(sub-band, sample, entry): positions in `pixels`."""
-        return self._renumbered(self._located()[0])
-
-    def _located(self) -> tuple[NDArray, NDArray]:
-        index, seen = np.empty(self.shape, np.uint32), np.zeros(12 * self.nside**2, dtype=bool)
-        in_threads(lambda samples: self._locate(samples, index, seen), self.samples)
-        return index, seen
-
-    def _renumbered(self, index: NDArray) -> NDArray:
-        rows, position = index.reshape(-1, index.shape[-1]), self.position
-        in_threads(lambda run: renumber(run, rows, position), np.arange(len(rows)))
+        # A table that was made from merged runs has none until it is asked for.
+        runs, index = cast(Runs, self.runs), np.empty(self.shape, np.uint32)
+        in_threads(
+            lambda own: expand_runs(own, runs, index, np.empty((2, self.shape[2]), int)),
+            np.arange(runs.firsts.shape[1]),
+        )
         return index
 
     @cached_property

@@ -46,12 +46,13 @@ class Projection(Operator):
         return FusedPointing(
             table=self.table,
             sky=self.input_space,
-            peak_weights=self.weights.detach().double().numpy(),
+            peak_weights=self.weights.double().numpy(force=True),
             response=np.array([np.broadcast_to(row, shape) for row in response], dtype=float),
             plate=np.broadcast_to(plate, (self.output_space.samples, 2)),
             gains=np.ones(shape),
             mixing=np.eye(bands),
             planes=bands,
+            device=self.weights.device,
         )
 
     def stokes_pointings(self) -> list[FusedPointing]:

@@ -16,6 +16,7 @@ class Embedding(Operator):
     symbol = "E"
     input_space: SkySpace
     output_space: SkySpace
+    positions: Tensor
 
     def __init__(self, space: SkySpace, pixels: Any) -> None:
         pixels = np.array(pixels)
@@ -27,7 +28,7 @@ class Embedding(Operator):
         if not in_range or (position[pixels] < 0).any() or np.bincount(pixels).max() > 1:
             raise SpaceError(f"pixels must be distinct RING numbers within {space}")
         super().__init__(space.replace(pixels=pixels), space)
-        self.positions = torch.from_numpy(position[pixels])
+        self.register_buffer("positions", torch.from_numpy(position[pixels]), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
         sky = values.new_zeros(*values.shape[:-1], self.output_space.axes["pixel"])

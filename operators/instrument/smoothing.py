@@ -41,7 +41,7 @@ class PeakGaussian(Operator):
 
     def _smooth(self, values: Tensor, transposed: bool = False) -> Tensor:
         spins = np.array([[0], [2], [2]])[: values.shape[-2]]
-        skies = values.reshape(-1, *values.shape[-2:]).numpy()
+        skies = values.reshape(-1, *values.shape[-2:]).numpy(force=True)
         out = np.empty_like(skies)
         for number, sky in enumerate(skies):
             fwhm = float(self.fwhm[number % len(self.fwhm)])
@@ -50,7 +50,7 @@ class PeakGaussian(Operator):
                 out[number] = self.harmonics.refine(self.harmonics.filter(sky, window))
             else:
                 out[number] = self.harmonics.filter(self.harmonics.refine(sky), window)
-        return torch.from_numpy(out).reshape(values.shape)
+        return torch.from_numpy(out).reshape(values.shape).to(values.device)
 
     def _smooth_transposed(self, values: Tensor) -> Tensor:
         return self._smooth(values, transposed=True)

@@ -15,7 +15,7 @@ from operators.noise.white import WhiteWeights
 # Samples filtered together, few enough to stay in the processor's cache.
 CHUNK_SAMPLES = 2**19
 PADDING = 1.25
-# A local mean is trusted down to this share of valid samples around it.
+# A local mean is trusted down to this fraction of valid samples around it.
 LEAST_SUPPORT = 0.05
 
 
@@ -81,12 +81,12 @@ class CorrelatedWeights(WhiteWeights):
 
     def _weigh(self, values: Tensor) -> Tensor:
         space = self.input_space
-        sources = values.reshape(-1, space.bands or 1, space.detectors, space.samples)
+        sources = values.cpu().reshape(-1, space.bands or 1, space.detectors, space.samples)
         targets = torch.empty_like(sources)
         for source, target in zip(sources, targets, strict=True):
             for place, whitener in self._pieces:
                 whitener.weigh(source[place], target[place])
-        return targets.reshape(values.shape)
+        return targets.reshape(values.shape).to(values.device)
 
 
 class _LocalMean:
@@ -95,8 +95,8 @@ class _LocalMean:
     def __init__(self, response: Tensor, length: int, support: Tensor) -> None:
         self.response, self.length = response.float(), length
         whole = self.response[:, :1]
-        share = self._convolve(support, self.response) / whole.clamp(min=1e-30)
-        self.scale = share.clamp_(min=LEAST_SUPPORT).reciprocal_()
+        fraction = self._convolve(support, self.response) / whole.clamp(min=1e-30)
+        self.scale = fraction.clamp_(min=LEAST_SUPPORT).reciprocal_()
 
     def _convolve(self, values: Tensor, response: Tensor) -> Tensor:
         spectrum = torch.fft.rfft(values, self.length)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from operators.backends.cpu.run_sweep import RUN_BLOCK
+from operators.backends.cpu.runs import RUN_BLOCK
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import GIB, available
 

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from operators.backends.cpu.simd import LANES, load, multiply_add, prefetch, splat, store
-from operators.backends.cpu.sweep import Rows, fill_responses
+from operators.backends.cpu.single import fill_responses
 from operators.backends.cpu.threads import kernel
+from operators.backends.rows import Rows
 
 
 class Terms(NamedTuple):

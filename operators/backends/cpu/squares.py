@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 def squares(rows: NDArray, values: NDArray, weights: NDArray, weighted: bool, out: NDArray) -> None:
     """out[row] = Σ values[row]², times `weights` if `weighted`."""
     for row in rows:
-        total, own, shares = 0.0, values[row], weights[row]
+        total, own, mask = 0.0, values[row], weights[row]
         if weighted:
             for t in range(len(own)):
-                total += np.float64(own[t]) ** 2 * shares[t]
+                total += np.float64(own[t]) ** 2 * mask[t]
         else:
             for t in range(len(own)):
                 total += np.float64(own[t]) ** 2

@@ -5,8 +5,6 @@ four pixels). At sample t a detector reads Σ v·(I, Q, U) over its entries, wit
 v = (w_I, w_P cos χ, w_P sin χ), where χ is twice the peak's angle on the sky plus the plate's 4φ.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,23 +19,10 @@ from operators.backends.cpu.simd import (
     use_widest_vectors,
 )
 from operators.backends.cpu.threads import kernel
+from operators.backends.rows import Rows
 
 # Samples taken together, so that a tile's axes and weights are fetched once for all of them.
 BLOCK_SAMPLES = 16
-
-
-class Rows(NamedTuple):
-    """One focal plane's rows of the pointing matrix, in the form that the kernels expand."""
-
-    pixels: NDArray  # (sub-band, sample, entry): the pixel's number among those seen
-    shares: NDArray  # (sub-band, sample, entry): bilinear weights; empty for the nearest pixel
-    pole: NDArray  # (sample, 3): the sky's north pole in the instrument's frame
-    plate: NDArray  # (sample, 2): cos 4φ, sin 4φ
-    basis: NDArray  # (sub-band, 6, entry): the two axes to which Q and U are referred
-    weights: NDArray  # (sub-band, 2, entry): w_I, w_P
-    mixing: NDArray  # (sub-band, map): each sub-band's sky as a sum of maps
-    layers: NDArray  # (sub-band,): its number among the distinct rows of `mixing`
-    peaks: tuple[int, ...]  # as long as a detector has entries, which unrolls their loops
 
 
 @kernel
@@ -68,7 +53,7 @@ def fill_responses(rows: Rows, band: int, t: int, start: int, stop: int, out: ND
     if rows.shares.size:
         shares, zero = rows.shares[band, t, start:stop], splat(out.dtype.type(0))
         for j in range(stop - start):
-            store(out, j, multiply_add(load(out, j), splat(shares[j]), zero))
+            store(out, j, multiply_add(load(out, j), splat(out.dtype.type(shares[j])), zero))
 
 
 @kernel
@@ -91,7 +76,7 @@ def _write(
 
 
 @kernel
-def sweep(
+def single_pass(
     samples: NDArray,
     rows: Rows,
     read_gains: NDArray,
@@ -105,9 +90,10 @@ def sweep(
 
     The gains are (sub-band, detector). Without `read_gains` the values come from `timelines`
     (detector, sample); without `write_gains` they go there; with both, `timelines` multiplies them
-    unless it is empty. `cells` is (layer, pixel, 2, 4): the sky, and beside it the sum that is
-    added to, so that reading a pixel also fetches its sum. `values` and `responses` are scratch
-    space for one tile of detectors.
+    unless it is empty, and may have one row for all detectors.
+
+    `cells` is (layer, pixel, 2, 4): the sky, and beside it the sum that is added to, so that
+    reading a pixel also fetches its sum. `values` and `responses` are scratch space for one tile.
     """
     peaks, bands = len(rows.peaks), len(rows.layers)
     detectors = rows.pixels.shape[2] // peaks
@@ -133,7 +119,7 @@ def sweep(
                     continue
                 if timelines.size:
                     for d in range(count):
-                        values[d] *= timelines[first + d, t]
+                        values[d] *= timelines[min(first + d, len(timelines) - 1), t]
                 for band in range(bands):
                     pixels, response = rows.pixels[band, t, start:], responses[band]
                     sky, gains = cells[rows.layers[band]], write_gains[band, first:]

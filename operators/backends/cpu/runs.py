@@ -1,9 +1,7 @@
-"""`sweep` for a scan so slow that a peak stays in one pixel for a run of many samples.
+"""`single_pass` for a scan so slow that a peak stays in one pixel for a run of many samples.
 
 The lanes of a vector are consecutive samples, and a run's pixel is read or added to once.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,19 +14,12 @@ from operators.backends.cpu.simd import (
     store_from,
     use_widest_vectors,
 )
-from operators.backends.cpu.sweep import Rows, polarised_response
+from operators.backends.cpu.single import polarised_response
 from operators.backends.cpu.threads import kernel
+from operators.backends.rows import Rows, Runs
 
 # Runs are cut at multiples of this, so that a block's angles stay in the first-level cache.
 RUN_BLOCK = 1024
-
-
-class Runs(NamedTuple):
-    """The index of pixels without its repeats. An entry's runs in one block follow each other."""
-
-    firsts: NDArray  # (sub-band, block, entry): the number of its first run
-    lengths: NDArray  # (run,), in samples
-    pixels: NDArray  # (run,)
 
 
 @kernel
@@ -58,6 +49,24 @@ def fill_runs(blocks: NDArray, index: NDArray, runs: Runs, current: NDArray) -> 
                     if now[e] != before[e] or last:
                         runs.lengths[numbers[e]], runs.pixels[numbers[e]] = t - starts[e], before[e]
                         numbers[e], starts[e] = numbers[e] + 1, t
+
+
+@kernel
+def expand_runs(blocks: NDArray, runs: Runs, index: NDArray, current: NDArray) -> None:
+    """Undo `fill_runs`. `current` is scratch space for the number and the end of each open run."""
+    numbers, ends = current[0], current[1]
+    for band in range(len(index)):
+        for block in blocks:
+            own = index[band, block * RUN_BLOCK :][:RUN_BLOCK]
+            for e in range(len(numbers)):
+                numbers[e], ends[e] = runs.firsts[band, block, e] - 1, 0
+            for t in range(len(own)):
+                now, before = own[t], own[max(t - 1, 0)]
+                for e in range(np.uint64(len(numbers))):
+                    now[e] = before[e]
+                    if ends[e] == t:
+                        numbers[e] += 1
+                        now[e], ends[e] = runs.pixels[numbers[e]], t + runs.lengths[numbers[e]]
 
 
 @kernel
@@ -99,7 +108,7 @@ def _follow(
 
 
 @kernel
-def run_sweep(
+def runs_pass(
     blocks: NDArray,
     rows: Rows,
     runs: Runs,
@@ -109,7 +118,7 @@ def run_sweep(
     timelines: NDArray,
     scratch: tuple,
 ) -> None:
-    """As `sweep`, for `blocks` of samples. A mask may have one row for all the detectors.
+    """As `single_pass`, for `blocks` of samples.
 
     `scratch` has space for a block's five turns and its values, each a vector longer than the
     block, and then a vector of ones followed by one of zeros.

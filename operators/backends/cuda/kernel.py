@@ -1,15 +1,15 @@
-"""`sweep` on a GPU, with one thread for each detector at each sample."""
+"""`single_pass` on a GPU, with one thread for each detector at each sample."""
 
 from numba import cuda
 from numpy.typing import NDArray
 
-from operators.backends.cpu.sweep import polarised_response
+from operators.backends.cpu.single import polarised_response
 
 _polarised_response = cuda.jit(device=True)(polarised_response.py_func)  # type: ignore[attr-defined]
 
 
 @cuda.jit
-def cuda_sweep(
+def cuda_pass(
     samples: NDArray,
     rows: tuple,
     read_gains: NDArray,
@@ -44,4 +44,4 @@ def cuda_sweep(
             timelines[d, t] = value
             return
         if timelines.size and not writing:
-            value = timelines[d, t] * (value if read_gains.size else 1)
+            value = timelines[d % len(timelines), t] * (value if read_gains.size else 1)

@@ -1,4 +1,4 @@
-"""`sweep` for sixteen skies at once, one in each lane of a vector register.
+"""`single_pass` for sixteen skies at once, one in each lane of a vector register.
 
 They share the work of finding each entry's pixel and response.
 """
@@ -15,8 +15,9 @@ from operators.backends.cpu.simd import (
     store,
     use_widest_vectors,
 )
-from operators.backends.cpu.sweep import Rows, fill_responses
+from operators.backends.cpu.single import fill_responses
 from operators.backends.cpu.threads import kernel
+from operators.backends.rows import Rows
 
 # Where the order is free, a visit takes so many detectors of one sample.
 VISIT_DETECTORS = 14
@@ -53,7 +54,7 @@ def _write(
 
 
 @kernel
-def batch_sweep(
+def batch_pass(
     visits: NDArray,
     rows: Rows,
     read_gains: NDArray,
@@ -110,5 +111,6 @@ def batch_sweep(
             layer, gains = sums[rows.layers[band]], write_gains[band, first:]
             for d in range(count):
                 masked = read_gains.size and timelines.size
-                gain = gains[d] * timelines[0, first + d, t] if masked else gains[d]
+                row = min(first + d, timelines.shape[1] - 1)
+                gain = gains[d] * timelines[0, row, t] if masked else gains[d]
                 _write(layer, pixels, response, d * peaks, peaks, gain * load_wide(values, d))
