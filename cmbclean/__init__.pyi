@@ -3,6 +3,7 @@ from .borrowed import (
     Bandpowers as Bandpowers,
     Component as Component,
     FastSource as FastSource,
+    InstrumentSource as InstrumentSource,
     Patch as Patch,
     PatchSkies as PatchSkies,
     PatchSpectra as PatchSpectra,
@@ -16,7 +17,6 @@ from .cleaner import Cleaner as Cleaner
 from .files import load as load, read_settings as read_settings, save as save
 from .networks.regions import Regions as Regions
 from .patch.cleaner import PatchCleaner as PatchCleaner, train_on_patch as train_on_patch
-from .patch.instrument import InstrumentSource as InstrumentSource
 from .patch.settings import PatchSettings as PatchSettings
 from .plots import (
     plot_densities as plot_densities,

@@ -5,6 +5,7 @@ from qubicml.sky.emission import Component as Component
 from qubicml.sky.source import Skies as Skies
 from qubicml.spectra.analysis import Analysis as Analysis, PatchSpectra as PatchSpectra
 from qubicml.spectra.bandpowers import Bandpowers as Bandpowers
+from qubicml.spectra.instrument import InstrumentSource as InstrumentSource
 from qubicml.spectra.likelihood import TensorRatio as TensorRatio
 from qubicml.spectra.patch import Patch as Patch
 from qubicml.spectra.patch_file import load_patch as load_patch, save_patch as save_patch

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from inverses.base import inverts
-from inverses.graph import CoObservationGraph, is_structural
+from inverses.base import Inverse, inverts
+from inverses.projection import ChebyshevInverse
+from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Prior
+from inverses.solvers.stopping import Stopping
+from inverses.unmixing import Unmixing
 from operators.core.base import Operator
 from operators.core.sequential import Sequential
 from operators.instrument.projection import Projection
-from operators.instrument.regrouping import SubBands
 
 
 @inverts(Sequential)
@@ -17,32 +19,37 @@ def invert_chain(
     chain: Sequential,
     weights: Operator | None = None,
     prior: Prior | None = None,
+    stopping: Stopping | None = None,
+    unmixing: Unmixing | None = None,
     **choices: Callable[..., Any],
 ) -> Sequential:
     """`chain.inverse()`.
 
-    The noise `weights` W and the `prior` are carried down to P⁻¹. `choices` name another inverse
-    for a symbol, as in `B=ContinuousBolometerInverse`.
+    The noise `weights` W, the `prior` and the rule for `stopping` are for P⁻¹, unless its
+    `unmixing` is at hand. `choices` name another inverse for a symbol, as in
+    `B=ContinuousBolometerInverse`.
+
+    P⁻¹ solves for the chain's input, with every operator before P. If one of those has no inverse
+    that undoes it, P⁻¹ stands for them all.
     """
     members = list(chain)
     chosen = {chain.index(symbol): inverse for symbol, inverse in choices.items()}
-    inverses = []
-    for place, member in enumerate(members):
-        options = {}
-        if isinstance(member, Projection):
-            before, after = _solved_with_projection(members[:place]), members[place + 1 :]
-            options["graph"] = CoObservationGraph(before, member, after, weights, prior)
-        inverses.append(
-            chosen[place](member, **options) if place in chosen else member.inverse(**options)
-        )
+
+    def inverse_of(place: int) -> Operator:
+        member = members[place]
+        inverse = chosen[place](member) if place in chosen else member.inverse()
+        if isinstance(inverse, Inverse):
+            inverse.cancels()  # raises now, not at the first use
+        return inverse
+
+    middle = next((n for n, member in enumerate(members) if isinstance(member, Projection)), None)
+    if middle is None:
+        return Sequential(*map(inverse_of, reversed(range(len(members)))), fused=chain.fused)
+    form: Any = chosen.get(middle, ChebyshevInverse)
+    unmixing = unmixing or form.unmixing_class(MapEquations(chain, weights, prior), stopping)
+    paired = [n for n in range(middle) if n in chosen or type(members[n]).inverse_class]
+    before = [inverse for n in paired if (inverse := inverse_of(n)).undoes(members[n])]
+    to_maps = len(before) < middle
+    inverses = [*([] if to_maps else before), form(members[middle], unmixing, to_maps)]
+    inverses += map(inverse_of, range(middle + 1, len(members)))
     return Sequential(*reversed(inverses), fused=chain.fused)
-
-
-def _solved_with_projection(before: list[Operator]) -> list[Operator]:
-    """The scalings next to P, and all that follows S, since only the maps can be solved for."""
-    start = len(before)
-    while start and (
-        is_structural(before[start - 1]) or any(isinstance(m, SubBands) for m in before[:start])
-    ):
-        start -= 1
-    return before[start:]

@@ -7,26 +7,26 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from inverses.graph import CoObservationGraph
+from inverses.solvers.map_equations import MapEquations
 from operators.instrument.fused_pointing import FusedNormal
 
 MAX_PAIRS = 2 * 10**9
 
 
-def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
+def normal_matrix(graph: MapEquations) -> sparse.csr_array:
     """HᵀWH between the graph's (map, stokes, pixel) nodes, built without the kernels."""
     with torch.no_grad():
-        plan = graph.normal.plan()
+        plan = graph.term.normal.plan()
     if len(plan) > 1 or not isinstance(plan[0], FusedNormal):
         raise ValueError("the graph can be written out only when each sample is read by itself")
-    (pointing,), stokes = graph.pointings, len(graph.space.stokes)
+    (pointing,), stokes = graph.term.rows.pointings, len(graph.space.stokes)
     bands = len(pointing.mixing)
     per_row = pointing.table.shape[-1] // pointing.gains.shape[-1] * bands * stokes
     rows = math.prod(pointing.timeline_shape)
     if rows * (per_row / pointing.planes) ** 2 > MAX_PAIRS:
         raise MemoryError(f"{rows:,} samples are too many to write their graph out")
 
-    projection = graph.observe[len(graph.before) + 1]
+    projection = graph.term.projection
     pixels, weights, cos, sin = (x.detach().numpy() for x in projection.plain().entries())
     turned = (cos + 1j * sin) * (pointing.plate @ [1, 1j])[:, None]
     intensity, polarised = pointing.response[..., None, None]
@@ -41,13 +41,13 @@ def normal_matrix(graph: CoObservationGraph) -> sparse.csr_array:
     lines = np.arange(rows).reshape(pointing.timeline_shape).repeat(bands // pointing.planes, 0)
     places = np.broadcast_to(lines[..., None], values.shape).ravel(), columns.ravel()
     values = (values * (position[pixels] >= 0)).ravel()
-    pointing = sparse.csr_array((values, places), shape=(rows, bands * stokes * count))
-    pointing = pointing @ sparse.kron(pointing.mixing, sparse.eye_array(stokes * count), "csr")
-    mask = graph.white.whole_mask().numpy().ravel()
-    return (pointing.T @ sparse.diags_array(mask.astype(float)) @ pointing).tocsr()
+    matrix = sparse.csr_array((values, places), shape=(rows, bands * stokes * count))
+    matrix = matrix @ sparse.kron(pointing.mixing, sparse.eye_array(stokes * count), "csr")
+    mask = graph.term.white.whole_mask().numpy().ravel()
+    return (matrix.T @ sparse.diags_array(mask.astype(float)) @ matrix).tocsr()
 
 
-def grounded_edges(graph: CoObservationGraph) -> tuple[Tensor, Tensor]:
+def grounded_edges(graph: MapEquations) -> tuple[Tensor, Tensor]:
     """Edges and weights whose Laplacian, degree − adjacency, is RᵀAR on all nodes but the last.
 
     A Laplacian's rows add up to zero and those of RᵀAR do not, so each node also has a one-way edge

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch_geometric.nn import ChebConv
 
 from inverses.explicit import grounded_edges
-from inverses.graph import CoObservationGraph
 from inverses.projection import ProjectionInverse
-from inverses.solvers.blocks import times
-from inverses.solvers.conjugate import Callback, Solution, Status
-from operators.instrument.projection import Projection
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.normal import Data, RightSide
+from inverses.solvers.pixel_blocks import times
+from inverses.solvers.solution import Callback, Solution, Status
+from inverses.solvers.stopping import Stopping
+from inverses.unmixing import Unmixing
 
 ORDER = 3
 
@@ -32,20 +34,22 @@ class KernelChebConv(ChebConv):
         return super().propagate(edge_index, **inputs)
 
 
-class PaperInverse(ProjectionInverse):
+class PaperUnmixing(Unmixing):
     """x = R Σ_{m ≤ 3} c_m T_m(2RᵀAR/λ − 1) Rᵀ b, with one set of c_m for I and one for Q and U.
 
     Three passes cannot unmix the peaks, and the result is not checked. Untrained, it is D⁻¹ b.
     With `explicit`, messages go along the graph's edges instead of through the kernel.
     """
 
+    form, shrinks = "paper", True
+
     def __init__(
-        self, operator: Projection, graph: CoObservationGraph | None = None, explicit: bool = False
+        self, equations: MapEquations, stopping: Stopping | None = None, explicit: bool = False
     ) -> None:
-        super().__init__(operator, graph)
+        super().__init__(equations, stopping)
         self.explicit = explicit
         #: No eigenvalue of RᵀAR exceeds the number of pixels that one sample reads.
-        self.ceiling = float(operator.weights[:, 0].numel() * operator.table.taps)
+        self.lambda_max = float(equations.pixels_per_sample)
         with torch.random.fork_rng(devices=[]):
             self.convolution = KernelChebConv(1, 2, K=ORDER + 1, normalization=None, bias=False)
         self.convolution.double().requires_grad_(False)
@@ -57,40 +61,43 @@ class PaperInverse(ProjectionInverse):
 
     @cached_property
     def edges(self) -> tuple[Tensor, Tensor]:
-        return grounded_edges(self.graph)
+        return grounded_edges(self.equations)
 
     def _turn(self, root: Tensor, sky: Tensor) -> Tensor:
-        return self.graph.from_pixels(times(root, self.graph.by_pixel(sky)))
+        return self.equations.from_pixels(times(root, self.equations.by_pixel(sky)))
 
     def _laplacian(self, nodes: Tensor) -> Tensor:
-        root, sky = self.graph.root, nodes.reshape(self.graph.space.shape)
-        image = self._turn(root.mT, self.graph(self._turn(root, sky)))
-        return 2 / self.ceiling * image.reshape(nodes.shape) - nodes
+        root, sky = self.equations.root, nodes.reshape(self.equations.space.shape)
+        image = self._turn(root.mT, self.equations(self._turn(root, sky)))
+        return 2 / self.lambda_max * image.reshape(nodes.shape) - nodes
 
     def filter(self, projected: Tensor) -> Tensor:
-        nodes = self._turn(self.graph.root.mT, projected).reshape(-1, 1)
+        nodes = self._turn(self.equations.root.mT, projected).reshape(-1, 1)
         if self.explicit:
             grounded = torch.cat([nodes, nodes.new_zeros(1, 1)])
-            channels = self.convolution(grounded, *self.edges, lambda_max=self.ceiling)[:-1]
+            channels = self.convolution(grounded, *self.edges, lambda_max=self.lambda_max)[:-1]
         else:
             channels = self.convolution(nodes, self._laplacian)
-        for_i, for_qu = self._turn(self.graph.root, channels.T.reshape(2, *projected.shape))
+        for_i, for_qu = self._turn(self.equations.root, channels.T.reshape(2, *projected.shape))
         return torch.cat([for_i[..., :1, :], for_qu[..., 1:, :]], dim=-2)
 
-    def solve(self, timelines: Tensor, callback: Callback | None = None) -> Solution:
-        return Solution(self.filter(self.graph.back_project(timelines)[0]), Status.UNCHECKED, ORDER)
+    def solve(
+        self, side: RightSide, callback: Callback | None = None, precision: Any = None
+    ) -> list[Solution]:
+        members = side.projected.reshape(-1, *self.equations.space.shape)
+        return [Solution(self.filter(member), Status.UNCHECKED, ORDER) for member in members]
 
     @torch.no_grad()
-    def learn(self, examples: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Least squares on the patch, from timelines and true skies on the graph's pixels."""
-        graph, columns, targets = self.graph, [], []
+    def learn(self, examples: Iterable[tuple[Data, Tensor]]) -> None:
+        """Least squares on the patch, from timelines and true skies on the pixels seen."""
+        equations, columns, targets = self.equations, [], []
         for timelines, sky in examples:
-            projected, terms = graph.back_project(timelines)[0], []
+            projected, terms = equations.back_project(timelines)[0], []
             for unit in torch.eye(ORDER + 1):
                 self._set(unit[:, None].expand(-1, 2))
-                terms.append(graph.by_map(self.filter(projected)).mT[graph.patch])
+                terms.append(equations.by_map(self.filter(projected)).mT[equations.patch])
             columns.append(torch.stack(terms, dim=-1))
-            targets.append(graph.by_map(sky).mT[graph.patch])
+            targets.append(equations.by_map(sky).mT[equations.patch])
         design, target = torch.cat(columns), torch.cat(targets)
         parts = slice(0, 1), slice(1, 3) if target.shape[1] > 1 else slice(0, 1)
         fits = [
@@ -103,3 +110,9 @@ class PaperInverse(ProjectionInverse):
         channels = torch.cat([layer.weight for layer in self.convolution.lins], dim=1).tolist()
         lists = (", ".join(f"{c:.3g}" for c in channel) for channel in channels)
         return "ChebConv, I=[{}], QU=[{}]".format(*lists)
+
+
+class PaperInverse(ProjectionInverse):
+    """P⁻¹ by the paper's filter."""
+
+    unmixing_class = PaperUnmixing

@@ -1,20 +1,16 @@
-"""What every inverse of P shares."""
+"""The inverse of P, as a member of a chain."""
 
-from functools import cached_property
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
-from inverses.base import Inverse
-from inverses.graph import CoObservationGraph
-from inverses.solvers.conjugate import Callback, ConvergenceError, Solution
-from inverses.solvers.covariance import PixelCovariance, estimate_covariance
-from inverses.solvers.two_level import TwoLevel
-from operators.core.base import Operator
+from inverses.base import Inverse, inverts
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.solution import ConvergenceError
+from inverses.unmixing import MinimumErrorUnmixing, UnbiasedUnmixing, Unmixing
+from operators.core.base import Operator, as_floats
 from operators.instrument.projection import Projection
-
-# This adds about one per cent to the map's error.
-NOISE_SHARE = 0.06
 
 
 class ProjectionInverse(Inverse):
@@ -23,53 +19,61 @@ class ProjectionInverse(Inverse):
     The inverses ahead of it have mixed and rescaled the noise, and L⁺ has spread one number over
     three, so it weighs its input by afterᵀ W after. In a fused network those inverses cancel
     against `after`, and the timelines go straight to the kernel. Pixels never seen are zero.
+
+    With `to_maps` it leaves `before` out, and gives the maps themselves.
     """
 
     kind = "learnable"
     exact = False
     operator: Projection
-    #: For the forms that check their residual.
-    tolerance, max_passes = 1e-5, 1000
-    #: The error eᵀAe allowed for each pixel of the patch, where noise gives one for each value.
-    noise_share = NOISE_SHARE
+    unmixing_class: ClassVar[type[Unmixing]]
 
-    def __init__(self, operator: Projection, graph: CoObservationGraph | None = None) -> None:
+    def __init__(
+        self, operator: Projection, unmixing: Unmixing | None = None, to_maps: bool = False
+    ) -> None:
         super().__init__(operator)
-        self.graph = graph or CoObservationGraph([], operator, [])
+        self.unmixing = unmixing or self.unmixing_class(MapEquations(operator))
+        self.to_maps = to_maps
+        if to_maps:
+            self.output_space = self.equations.embedding.output_space
 
-    def solve(self, timelines: Tensor, callback: Callback | None = None) -> Solution:
-        """The sky on the graph's pixels, from one set of timelines in the output space of H."""
-        raise NotImplementedError
-
-    def solve_batch(self, timelines: Tensor) -> list[Solution]:
-        """`solve` for each set along the first axis."""
-        return [self.solve(member) for member in timelines]
-
-    def filter(self, projected: Tensor) -> Tensor:
-        """The fixed linear map from HᵀW d to the sky, with no check."""
-        raise NotImplementedError
-
-    @cached_property
-    def two_level(self) -> TwoLevel:
-        return TwoLevel.build(self.graph)
+    @property
+    def equations(self) -> MapEquations:
+        return self.unmixing.equations
 
     def precondition(self, residual: Tensor) -> Tensor:
         """M r, for one r or a batch."""
-        graph = self.graph
-        return graph.from_pixels(self.two_level(graph.by_pixel(residual))) / graph.gain**2
-
-    @cached_property
-    def covariance(self) -> PixelCovariance:
-        """The noise of the unbiased map."""
-        return estimate_covariance(self.graph, self.precondition)
+        return self.unmixing.preconditioner(residual)
 
     def stages(self) -> list[Operator]:
-        return [*self.graph.after, Solve(self), *self.graph.before]
+        term = self.equations.term
+        return [*term.after, Solve(self.unmixing), *([] if self.to_maps else term.before)]
 
     def forward(self, values: Tensor) -> Tensor:
         for stage in self.stages():
             values = stage(values)
         return values
+
+    def extra_repr(self) -> str:
+        return self.unmixing.extra_repr()
+
+
+@inverts(Projection)
+class ChebyshevInverse(ProjectionInverse):
+    """The default P⁻¹, which gives the unbiased map and checks it."""
+
+    unmixing_class = UnbiasedUnmixing
+
+    def fit(self, timelines: Any) -> None:
+        """Fit the filter's coefficients to minimise χ² for these timelines."""
+        shaped = as_floats(timelines).reshape(self.equations.observe.output_space.shape)
+        cast(UnbiasedUnmixing, self.unmixing).fit(shaped)
+
+
+class MinimumErrorInverse(ChebyshevInverse):
+    """P⁻¹ with a learned filter on E and B."""
+
+    unmixing_class = MinimumErrorUnmixing
 
 
 class Solve(Operator):
@@ -77,16 +81,16 @@ class Solve(Operator):
 
     kind = "fused"
 
-    def __init__(self, inverse: ProjectionInverse) -> None:
-        super().__init__(inverse.graph.observe.output_space, inverse.graph.embedding.output_space)
-        self.source = inverse
+    def __init__(self, unmixing: Unmixing) -> None:
+        equations = unmixing.equations
+        super().__init__(equations.observe.output_space, equations.embedding.output_space)
+        self.unmixing = unmixing
 
     def forward(self, values: Tensor) -> Tensor:
-        skies = []
-        for solution in self.source.solve_batch(values.reshape(-1, *self.input_space.shape)):
+        equations, skies = self.unmixing.equations, []
+        for solution in self.unmixing.solve(equations.back_project(values), None, values.dtype):
             if solution.failed:
                 raise ConvergenceError(f"P⁻¹ {solution}")
-            skies.append(self.source.graph.embedding(solution.sky.to(values.dtype)))
-        return torch.stack(skies).reshape(
-            self.input_space.batch_of(values) + self.output_space.shape
-        )
+            skies.append(equations.embedding(solution.sky.to(values.dtype)))
+        batch = self.input_space.batch_of(values)
+        return torch.stack(skies).reshape(batch + self.output_space.shape)

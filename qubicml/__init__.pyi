@@ -6,10 +6,13 @@ from .algebra import (
     BandSumPseudoInverse as BandSumPseudoInverse,
     BlockColumn as BlockColumn,
     BlockDiagonal as BlockDiagonal,
+    BlockJacobi as BlockJacobi,
     BlockRow as BlockRow,
     Bolometer as Bolometer,
     BolometerInverse as BolometerInverse,
+    Chebyshev as Chebyshev,
     ChebyshevInverse as ChebyshevInverse,
+    ConjugateGradient as ConjugateGradient,
     ContinuousBolometerInverse as ContinuousBolometerInverse,
     ConvergenceError as ConvergenceError,
     CorrelatedWeights as CorrelatedWeights,
@@ -21,7 +24,11 @@ from .algebra import (
     Harmonics as Harmonics,
     Identity as Identity,
     Inverse as Inverse,
+    InverseCoverage as InverseCoverage,
+    Jacobi as Jacobi,
+    MapEquations as MapEquations,
     MinimumErrorInverse as MinimumErrorInverse,
+    NormalEquations as NormalEquations,
     Operator as Operator,
     PeakGaussian as PeakGaussian,
     PeakTable as PeakTable,
@@ -38,32 +45,42 @@ from .algebra import (
     SpaceError as SpaceError,
     SpreadPseudoInverse as SpreadPseudoInverse,
     Status as Status,
+    Stopping as Stopping,
     SubBands as SubBands,
     Sum as Sum,
     TimelineSpace as TimelineSpace,
     Transmission as Transmission,
+    TwoLevel as TwoLevel,
     UnitConversion as UnitConversion,
     WhiteWeights as WhiteWeights,
+    WienerFilter as WienerFilter,
     condition_number as condition_number,
     dot_test as dot_test,
     inverts as inverts,
     pcg as pcg,
+    pixel_covariance as pixel_covariance,
     set_device as set_device,
 )
+from .data.dataset import Dataset as Dataset
+from .data.importing import import_timelines as import_timelines, import_to_file as import_to_file
 from .data.noise import NoiseModel as NoiseModel
 from .data.observation import Observation as Observation
 from .data.observation_file import (
-    import_timelines as import_timelines,
     open_observation as open_observation,
     read_observation as read_observation,
     write_observation as write_observation,
 )
 from .data.pointing_file import read_pointing as read_pointing
 from .data.simulation import expected_maps as expected_maps, observe as observe
+from .data.simulation_file import observe_to_file as observe_to_file
 from .errors import InputError as InputError
 from .files.errors_file import write_errors as write_errors
 from .files.fit_file import read_fit as read_fit, write_fit as write_fit
-from .files.maps_file import read_maps as read_maps, write_maps as write_maps
+from .files.maps_file import (
+    read_maps as read_maps,
+    write_maps as write_maps,
+    write_splits as write_splits,
+)
 from .files.network_file import load_network as load_network, save_network as save_network
 from .files.settings_file import read_settings as read_settings
 from .files.sky_file import read_mask as read_mask, read_sky as read_sky
@@ -88,15 +105,20 @@ from .interop.pyoperators import (
     from_pyoperators as from_pyoperators,
     to_pyoperators as to_pyoperators,
 )
-from .mapmaking.maps import Maps as Maps, rms_error as rms_error
-from .mapmaking.network import Network as Network, simulated_examples as simulated_examples
+from .mapmaking.equations import map_equations as map_equations
+from .mapmaking.goodness import ChiSquared as ChiSquared
+from .mapmaking.map_maker import MapMaker as MapMaker
+from .mapmaking.maps import Maps as Maps, Split as Split, rms_error as rms_error
+from .mapmaking.network import Network as Network
+from .mapmaking.noise import estimate_noise as estimate_noise
 from .mapmaking.prior import external_prior as external_prior, pixel_noise as pixel_noise
 from .mapmaking.reconstruction import (
-    estimate_noise as estimate_noise,
     network_for as network_for,
     reconstruct as reconstruct,
+    reconstruct_file as reconstruct_file,
     solve_by_pcg as solve_by_pcg,
 )
+from .mapmaking.training import simulated_examples as simulated_examples
 from .mapmaking.transfer import (
     TransferFunction as TransferFunction,
     measure_transfer as measure_transfer,
@@ -111,10 +133,9 @@ from .sky.emission import Component as Component
 from .sky.simulation import simulate_sky as simulate_sky
 from .spectra.analysis import Analysis as Analysis, PatchSpectra as PatchSpectra
 from .spectra.bandpowers import Bandpowers as Bandpowers
+from .spectra.instrument import InstrumentSource as InstrumentSource
 from .spectra.likelihood import TensorRatio as TensorRatio
 from .spectra.patch import Patch as Patch
 from .spectra.patch_file import load_patch as load_patch, save_patch as save_patch
 from .spectra.simulations import FastSource as FastSource, PatchSkies as PatchSkies
-from .streaming.reconstruction import reconstruct_file as reconstruct_file
-from .streaming.simulation import observe_to_file as observe_to_file
 from .units import UNSEEN as UNSEEN

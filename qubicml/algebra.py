@@ -8,12 +8,19 @@ from inverses.analytic import (
     SpreadPseudoInverse,
 )
 from inverses.base import Inverse, inverts
-from inverses.chebyshev import ChebyshevInverse
 from inverses.dynamic import BolometerInverse, ContinuousBolometerInverse
-from inverses.minimum_error import MinimumErrorInverse
-from inverses.solvers.conjugate import ConvergenceError, Solution, Status
-from inverses.solvers.normal import Prior
+from inverses.filters import WienerFilter
+from inverses.projection import ChebyshevInverse, MinimumErrorInverse
+from inverses.solvers.chebyshev import Chebyshev
+from inverses.solvers.covariance import pixel_covariance
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.normal import NormalEquations, Prior
 from inverses.solvers.pcg import pcg
+from inverses.solvers.preconditioners import BlockJacobi, InverseCoverage, Jacobi
+from inverses.solvers.solution import ConvergenceError, Solution, Status
+from inverses.solvers.solver import ConjugateGradient
+from inverses.solvers.stopping import Stopping
+from inverses.solvers.two_level import TwoLevel
 from operators.backends.devices import set_device
 from operators.core.base import Adjoint, Operator
 from operators.core.blocks import BlockColumn, BlockDiagonal, BlockRow, Identity, Sum

@@ -15,6 +15,7 @@ BASE_BYTES = 0.45 * GIB  # the libraries
 COARSE_BYTES = 0.3 * GIB  # for each focal plane, when its lattice is as large as allowed
 POINTING_BYTES = 300  # a sample's angles and rotation, with their copies
 TIMELINE_BYTES = 16  # the copies of a reading that are alive at once
+BATCH_BYTES = 12  # the same, for each further member of a batch
 SKY_SHARE = 0.1  # that the peaks reach from QUBIC's field
 SOLVER_VECTORS = 48
 SKY_COPIES, SKY_WORK = 4, 3  # maps alive while skies are smoothed: for each sky, and beside those
@@ -65,6 +66,14 @@ class Needs(NamedTuple):
             detectors * (instrument.planes * TIMELINE_BYTES + entries),
         )
 
+    def with_pointing_in_parts(self, samples: int) -> "Needs":
+        """If the pointing of these samples is read along with their timelines."""
+        return Needs(self.fixed - samples * POINTING_BYTES, self.per_sample + POINTING_BYTES)
+
+    def for_batch(self, members: int, tod_shape: tuple[int, int, int]) -> "Needs":
+        readings = (members - 1) * tod_shape[0] * tod_shape[1]
+        return Needs(self.fixed, self.per_sample + readings * BATCH_BYTES)
+
     def total(self, samples: int) -> float:
         return self.fixed + samples * self.per_sample
 
@@ -72,8 +81,8 @@ class Needs(NamedTuple):
         """How many samples can be held in `limit` bytes. Fewer than `least` is an error."""
         samples = int((limit - self.fixed) // self.per_sample)
         advice = (
-            f"that holds {samples:,} samples at once: `qubicml simulate` and `reconstruct` "
-            "(observe_to_file, reconstruct_file) take longer scans in parts"
+            f"that holds {samples:,} samples at once: the commands, observe_to_file and a "
+            "Dataset take longer scans in chunks"
             if samples > 0
             else "lower sky.nside, instrument.maps or the length of the scan"
         )

@@ -200,7 +200,7 @@ class RunSettings(Section):
     """What `qubicml run` does beyond making maps."""
 
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    observation: Path | None = None
+    observation: Path | Annotated[tuple[Path, ...], Field(min_length=1)] | None = None
     external: tuple[ExternalBand, ...] = ()
     # The simulation, if there is no observation
     r: Annotated[float, Field(ge=0, le=10)] = 0
@@ -216,6 +216,10 @@ class RunSettings(Section):
     ell_min: Annotated[int, Field(ge=4)] = 20
     bin_width: Annotated[int, Field(ge=10)] = 20
     pixel_window: bool | None = None
+
+    @property
+    def observations(self) -> tuple[Path, ...]:
+        return (self.observation,) if isinstance(self.observation, Path) else self.observation or ()
 
 
 class Settings(Sections):

@@ -57,7 +57,7 @@ def test_the_network_brings_the_patch_near_the_identity(reference):
         return ((estimate - sky)[:, graph.patch[0]].norm() / sky[:, graph.patch[0]].norm()).item()
 
     fixed, checked = (
-        distance(network["P"].filter(graph.back_project(tod)[0])),
+        distance(network.unmixing.filter(graph.back_project(tod)[0])),
         distance(network.solve(tod).sky),
     )
     print(f"|H⁻¹H x − x|/|x| on the patch: {fixed:.1e} filter alone, {checked:.1e} checked")

@@ -30,7 +30,7 @@ def test_our_operators_in_their_pcg_give_our_iterates(stokes):
     )
 
     network = qubicml.network_for(observation)
-    network["P"].max_passes = 8
+    network.solver = network.solver.model_copy(update={"max_passes": 8})
     ours = qubicml.solve_by_pcg(network, observation.tod)
     assert relative_error(network.graph.embedding(ours.sky).T.squeeze(), theirs["x"]) < 1e-4
     assert ours.history[-1] == pytest.approx(theirs["error"], rel=1e-3)

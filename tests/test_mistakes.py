@@ -69,7 +69,7 @@ CAUSES = {
     "qubicml simulate fine.toml -o new": "GiB of memory.*lower sky.nside",
     "qubicml simulate bands.toml -o new": "GiB of memory.*128 skies fit at nside 128",
     "qubicml simulate peaks.toml -o new": "GiB of memory.*kmax",
-    "qubicml import small.toml --pointing pointing.h5 --tod vast.h5 -o new": "GiB of memory",
+    "qubicml import small.toml --pointing pointing.h5 --tod vast.h5 -o new": "1000000000.*but",
     "qubicml simulate deep.toml -o new": "deep.toml: not readable",
     "qubicml simulate huge.toml -o new": "at most 1 MiB",
     "cmbclean train training.toml -o new": "GiB of memory.*start_skies",

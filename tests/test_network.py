@@ -8,6 +8,7 @@ from conftest import make_acquisition, random_sky, relative_error
 import qubicml
 from inverses.explicit import normal_matrix
 from qubicml import Status
+from qubicml.settings import SolverSettings
 
 
 def converged(network, tod):
@@ -63,25 +64,34 @@ def test_a_sky_of_one_stokes_parameter_returns_with_its_sign_and_size(small, sma
     np.testing.assert_allclose(maps.sky[0][:, maps.patch[0]], sky[:, maps.patch[0]], atol=0.1)
 
 
-def test_the_first_timelines_fit_a_filter_that_solves_them_as_quickly(small_observation):
+def test_a_result_does_not_depend_on_what_was_solved_before(small, small_observation):
+    other = qubicml.observe(small, 30 * random_sky(small, 1), presmoothed=True, seed=2)
+    fresh, used = (qubicml.network_for(small_observation) for _ in range(2))
+    used.reconstruct(other)
+    assert torch.equal(used.solve(small_observation).sky, fresh.solve(small_observation).sky)
+
+
+def test_a_filter_fitted_to_timelines_solves_them_as_quickly(small_observation):
     network = qubicml.network_for(small_observation)
-    first, again = (network.solve(small_observation) for _ in range(2))
-    assert len(network["P"].coefficients) == first.passes == again.passes
+    first = network.solve(small_observation)
+    network["P"].fit(small_observation.tod)
+    again = network.solve(small_observation)
+    assert len(network.unmixing.coefficients) == first.passes == again.passes
     assert relative_error(again.sky, first.sky) < 2e-3
 
 
 def test_a_poor_filter_is_made_good_or_reported(small, small_observation):
     network = qubicml.Network(small)
     good = network.reconstruct(small_observation)
-    network["P"].coefficients *= 0.5
+    network.unmixing.coefficients *= 0.5
     reweighted = network.reconstruct(small_observation)
-    network["P"].coefficients.data = network["P"].coefficients[:2]
+    network.unmixing.coefficients.data = network.unmixing.coefficients[:2]
     continued = network.reconstruct(small_observation)
     assert reweighted.passes == good.passes and continued.passes > 2
     for mended in (reweighted, continued):
         assert mended.status is Status.CONVERGED
         assert (np.abs(mended.sky - good.sky) < good.sigma)[0][:, good.patch[0]].all()
-    network["P"].max_passes = len(network["P"].coefficients) + 1
+    network.solver = SolverSettings(max_passes=len(network.unmixing.coefficients) + 1)
     assert network.reconstruct(small_observation).status is Status.MAX_PASSES
     with pytest.raises(qubicml.ConvergenceError, match="limit on passes"):
         network(small_observation.tod)
@@ -107,8 +117,8 @@ def test_zero_noise_gives_uniform_weights_and_a_finite_map():
 
 def test_pixels_seen_at_too_few_angles_are_marked(small_network, small_observation):
     maps, graph = small_network.reconstruct(small_observation), small_network.graph
-    hits = np.bincount(graph.table.index.ravel())
-    marked = maps.inseparable[0][graph.table.pixels]
+    hits = np.bincount(graph.term.projection.table.index.ravel())
+    marked = maps.inseparable[0][graph.term.projection.table.pixels]
     assert (hits < 3).any() and marked[hits < 3].all()
     assert not marked[hits > 1000].any()
     assert (maps.sky[0][:, maps.inseparable[0]] == qubicml.UNSEEN).all()
@@ -140,11 +150,11 @@ def test_one_module_is_retrained_while_the_rest_stay_frozen():
     truth = make_acquisition(scan={"period_s": 0.0064, "pointings": 150}, sky={"nside": 8})
     wrong = qubicml.Acquisition(truth.settings.replace(instrument={"tau_s": 0.013}), truth.pointing)
     network, sky = qubicml.Network(wrong), random_sky(truth)
-    before = network["P"].coefficients.clone()
+    before = network.unmixing.coefficients.clone()
     history = network.retrain("B", [(truth.operator()(sky), sky)], steps=8)
     assert network["B"].tau.item() == pytest.approx(0.01, rel=1e-3)
     assert min(history) < 1e-3 * history[0]
-    assert torch.equal(network["P"].coefficients, before)
+    assert torch.equal(network.unmixing.coefficients, before)
     assert not any(parameter.requires_grad for parameter in network.parameters())
 
 
@@ -168,9 +178,9 @@ def test_gradients_pass_through_the_network(small, small_observation):
     (network(tod) * probe).sum().backward()
     # H⁻¹H is the identity on the patch, so the gradient projects back to the probe.
     assert relative_error(small.operator().T(tod.grad) * (probe != 0), probe) < 1e-3
-    network["P"].coefficients.requires_grad_()
+    network.unmixing.coefficients.requires_grad_()
     (network(tod.detach()) * probe).sum().backward()
-    assert network["P"].coefficients.grad.abs().min() > 0
+    assert network.unmixing.coefficients.grad.abs().min() > 0
 
 
 class TestGraph:
@@ -200,7 +210,7 @@ class TestGraph:
     def test_chebconv_on_edges_agrees_with_chebconv_on_the_kernel(self, network):
         from torch_geometric.nn import ChebConv
 
-        inverse = network["P"]
+        inverse = network.unmixing
         assert isinstance(inverse.convolution, ChebConv) and len(inverse.convolution.lins) == 4
         for order, layer in enumerate(inverse.convolution.lins):
             layer.weight.copy_(torch.tensor([[1.0], [-2.0]]) * (order + 1))
@@ -241,7 +251,7 @@ def test_transfer_functions(small, small_network):
 class TestPCG:
     def test_history_and_the_network_as_preconditioner(self, small, small_observation):
         small_network = qubicml.Network(small)
-        small_network["P"].tolerance = 2e-3
+        small_network.solver = SolverSettings(tolerance=2e-3)
         plain, helped = (
             qubicml.reconstruct(
                 small_observation, "pcg", network=small_network, preconditioner=name

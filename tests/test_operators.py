@@ -185,7 +185,8 @@ def test_inverse(entry):
     x, y = sample(operator.input_space), sample(operator.output_space)
     # Each is applied by itself, since in one chain the two would cancel unseen.
     if undone == "solve":
-        (inverse["P"] if isinstance(inverse, qubicml.Sequential) else inverse).tolerance = 1e-7
+        of_p = inverse["P"] if isinstance(inverse, qubicml.Sequential) else inverse
+        of_p.unmixing.stopping = qubicml.Stopping(tolerance=1e-7)
         assert relative_error(operator(inverse(operator(x))), operator(x)) < 1e-3
         return
     assert inverse.exact == (undone == "both")

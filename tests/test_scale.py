@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import qubicml
 from qubicml.cli import app
-from qubicml.streaming.spans import cut
+from qubicml.data.spans import cut
 
 BIN = Path(sys.executable).parent
 FAST = {"period_s": 0.0064, "pointings": 900}
@@ -104,11 +104,12 @@ def test_one_seed_in_ten_parts(small, tmp_path):
 
 def test_spans_cover_the_scan_once_and_keep_scans_that_fit():
     acquisition = make_acquisition(50, **CASES["drifts"])
+    (outline,) = qubicml.Dataset(qubicml.Observation.of_scan(acquisition)).outlines
     for most, ranks, keep in (100, 1, False), (333, 4, False), (450, 1, True), (150, 3, True):
-        spans = cut(acquisition, most, ranks, keep)
+        spans = cut(outline, 1000, most, ranks, keep)
         assert [x.start for x in spans] == [0, *(x.stop for x in spans[:-1])]
         assert spans[-1].stop == 1000 and max(x.stop - x.first for x in spans) <= most
-    assert [x.start for x in cut(acquisition, 450, 1, True)] == [0, 400, 800]
+    assert [x.start for x in cut(outline, 1000, 450, 1, True)] == [0, 400, 800]
 
 
 def test_too_little_memory_is_refused_with_what_would_do(small, small_observation, tmp_path):

@@ -1,15 +1,16 @@
 """Each pixel's noise covariance between maps and Stokes parameters: the blocks of A⁻¹."""
 
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from inverses.solvers.blocks import times
-from inverses.solvers.conjugate import ErrorEstimate, LinearMap, conjugate_gradients
-from inverses.solvers.normal import NormalMatrix
+from inverses.solvers.conjugate_gradient import LinearMap, solve_to_share
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.pixel_blocks import times
+from inverses.solvers.terms import random_signs
 
 # Pixels are pooled around these depths. Those below the last take its correction.
 DEPTHS = (0.005, 0.02, 0.06, 0.15, 0.35, 0.6, 1.0)
@@ -17,7 +18,6 @@ DEPTHS = (0.005, 0.02, 0.06, 0.15, 0.35, 0.6, 1.0)
 SOLVE_ERROR = 0.02
 PROBE_ERROR = 0.06
 MAX_PROBES = 8
-MAX_PASSES = 200  # for one probe
 PASS_BUDGET = 50  # after which no new probe is started
 
 
@@ -30,29 +30,36 @@ class PixelCovariance:
 
 
 @torch.no_grad()
-def estimate_covariance(graph: NormalMatrix, precondition: LinearMap) -> PixelCovariance:
+def pixel_covariance(equations: MapEquations, precondition: LinearMap) -> PixelCovariance:
     """R K Rᵀ, where D⁻¹ = R Rᵀ is the covariance if all other pixels were known.
 
     K is the block of (RᵀAR)⁻¹, which varies slowly with depth. For random signs z, the mean of
     z (RᵀAR)⁻¹z over pixels of like depth estimates it (Hutchinson 1990), and the part of that
     solution which does not follow z gives the estimate's own error.
     """
-    root, stokes = graph.root, len(graph.space.stokes)
-    deep = graph.solved & (graph.depth > DEPTHS[0])
-    probed = graph.by_pixel(deep.repeat_interleave(stokes, 0).reshape(graph.space.shape))
-    on_patch = graph.by_pixel(graph.patch.repeat_interleave(stokes, 0).reshape(graph.space.shape))
-    pools = _pools(graph.depth.reshape(graph.groups, -1, graph.depth.shape[-1]).mean(1))
-    unwhiten = graph.blocks @ root  # R⁻ᵀ
+    if "covariance" in equations.stored:
+        return PixelCovariance(equations.stored["covariance"], passes=0)
+    root, stokes = equations.root, len(equations.space.stokes)
+    deep = equations.solved & (equations.depth > DEPTHS[0])
+    probed = equations.by_pixel(deep.repeat_interleave(stokes, 0).reshape(equations.space.shape))
+    on_patch = equations.by_pixel(
+        equations.patch.repeat_interleave(stokes, 0).reshape(equations.space.shape)
+    )
+    pools = _pools(equations.depth.reshape(equations.groups, -1, equations.depth.shape[-1]).mean(1))
+    unwhiten = equations.blocks @ root  # R⁻ᵀ
 
     generator = torch.Generator().manual_seed(0)
     products, counts = torch.zeros_like(root), torch.zeros_like(root)
     passes, variance = 0, 0.0
     for probes in range(1, MAX_PROBES + 1):
-        signs = (2 * torch.randint(2, probed.shape, generator=generator) - 1).double() * probed
+        signs = random_signs(probed.shape, generator) * probed
         solution, used = solve_to_share(
-            graph, precondition, graph.from_pixels(times(unwhiten, signs)), SOLVE_ERROR
+            partial(equations, precision=torch.float32),
+            precondition,
+            equations.from_pixels(times(unwhiten, signs)),
+            SOLVE_ERROR,
         )
-        whitened = times(unwhiten.mT, graph.by_pixel(solution))
+        whitened = times(unwhiten.mT, equations.by_pixel(solution))
         products += whitened[..., None] * signs[..., None, :]
         counts += signs.abs()[..., None] * signs.abs()[..., None, :]
         passes += used
@@ -81,16 +88,3 @@ def _pools(depth: Tensor) -> Tensor:
         np.log(np.maximum(depth.numpy(), DEPTHS[0])), np.log(DEPTHS), range(len(DEPTHS))
     )
     return torch.from_numpy(np.maximum(1 - np.abs(place[..., None] - np.arange(len(DEPTHS))), 0))
-
-
-def solve_to_share(
-    graph: NormalMatrix, precondition: LinearMap, probe: Tensor, share: float
-) -> tuple[Tensor, int]:
-    """x = A⁻¹ probe, up to an error eᵀAe of this share of xᵀAx, and the passes that it took."""
-    steps = conjugate_gradients(graph, precondition, torch.zeros_like(probe), probe)
-    error, total = ErrorEstimate(), 0.0
-    for passes, step in enumerate(islice(steps, MAX_PASSES)):  # noqa: B007
-        total += step.gain
-        if error(step) <= share * total:
-            break
-    return step.solution, passes

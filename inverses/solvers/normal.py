@@ -1,23 +1,25 @@
-"""The normal matrix A = HᵀWH + Π on the pixels seen, however its samples are held."""
+"""The normal equations (HᵀWH + Π) x = HᵀW d + Π m, as a sum over chunks of data."""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from inverses.solvers.blocks import inverse_root
-from operators.core.base import constant
-from operators.core.spaces import SpaceError
-from operators.instrument.regrouping import Embedding
+from inverses.solvers.terms import Chunks, Term
+from operators.core.base import Operator, as_floats, constant
+from operators.core.spaces import Space, SpaceError
 
-# The patch is where a map has more than this share of its greatest weight.
+# The patch is where a map is solved, and has more than this share of its greatest coverage.
 PATCH_SHARE = 0.1
-# A pixel is not solved if mixing with its other parameters multiplies a variance by more than this.
-MAX_INFLATION = 1e3
+
+#: Data d, or a batch of them. With several chunks, a function that reads a chunk by its number.
+Data = Any
 
 
 @dataclass(frozen=True)
@@ -31,124 +33,182 @@ class Prior:
     sigma: Any
 
 
-class NormalMatrix(nn.Module):
-    """A, for a prior's weights Π. A subclass gives the sums over the samples.
+class RightSide(NamedTuple):
+    projected: Tensor  # b = HᵀW d + Π m
+    power: NDArray | None  # the χ² of x = 0, without which a solve cannot stop within the noise
 
-    Vectors are float64 tensors in `space`, and passes over the samples run in `precision`.
+
+class NormalEquations:
+    """A x = b for any linear model d = H x + n, with A = HᵀWH + Π and b = HᵀW d + Π m.
+
+    Calling it gives A x. Vectors are float64 tensors in `space`, with any batch axes.
+
+    Args:
+        model: H, or `Chunks` whose terms add up.
+        weights: W = N⁻¹; by default the identity.
+        prior: the mean m and the errors Π^−½ of a Gaussian on each unknown.
+        precision: of the passes over the samples. By default that of the data, or float64.
     """
 
-    prior_weights: Tensor | None
-    prior_sky: Tensor | None
-    #: The largest entry of W^½ H.
-    gain: float
-    #: Into how many equal runs the maps fall that no sample joins, such as two focal planes.
-    groups: int
-    #: Of all focal planes, and those among them that have weight.
-    timeline_shape: tuple[int, int, int]
-    valid_samples: int
-    #: The part of HᵀWH within each pixel, as (group, pixel, m, m).
-    data_blocks: Tensor
+    term_class: Callable[..., Term] = Term
+    space: Space
 
-    def __init__(self, embedding: Embedding, prior: Prior | None) -> None:
-        super().__init__()
-        self.embedding, self.space = embedding, embedding.input_space
-        self.precision = torch.float32
-        self.prior_weights, self.prior_sky = self._on_pixels(prior) if prior else (None, None)
+    def __init__(
+        self,
+        model: Operator | Chunks,
+        weights: Operator | None = None,
+        prior: Prior | None = None,
+        precision: torch.dtype | None = None,
+    ) -> None:
+        if isinstance(model, Operator):
+            term = self.term_class(model, weights)
+            model = Chunks([lambda: term])
+        self.chunks, self.prior, self.precision = model, prior, precision
+        self._survey()
+        self.prior_weights, self.prior_mean = self._unpack(prior) if prior else (None, None)
 
-    def product(self, skies: Tensor) -> Tensor:
-        """HᵀWH x."""
-        raise NotImplementedError
+    def _survey(self) -> None:
+        spaces, counts = zip(*self.gather(lambda x: (x.space, x.valid_samples)), strict=True)
+        if any(space != spaces[0] for space in spaces):
+            raise SpaceError(f"every chunk must take {spaces[0]}")
+        self.space, self.valid_samples = spaces[0], sum(counts)
 
-    def project_back(self, timelines: Any) -> tuple[Tensor, NDArray]:
-        """HᵀW d and dᵀW d."""
-        raise NotImplementedError
+    def _on_unknowns(self, values: Any) -> Tensor:
+        return self.space.along(constant(values), *self.space.axes).expand(self.space.shape)
 
-    def hits(self) -> Tensor:
-        """Hᵀ1 over the valid samples, to any scale."""
-        raise NotImplementedError
-
-    def coarse_matrices(self, nodes: NDArray, shares: NDArray, rows: int) -> Tensor:
-        """ZᵀHᵀWHZ for each group, in units of `gain`². See `normal_matrix.coarse_matrix`."""
-        raise NotImplementedError
-
-    def _on_pixels(self, prior: Prior) -> tuple[Tensor, Tensor]:
-        space = self.embedding.output_space
-        sky, sigma = (
-            self.embedding.adjoint(space.along(constant(x), *space.axes).expand(space.shape))
-            for x in (prior.sky, prior.sigma)
-        )
-        if not (sigma > 0).all() or not (sky.isfinite() | sigma.isinf()).all():
+    def _unpack(self, prior: Prior) -> tuple[Tensor, Tensor]:
+        mean, sigma = self._on_unknowns(prior.sky), self._on_unknowns(prior.sigma)
+        if not (sigma > 0).all() or not (mean.isfinite() | sigma.isinf()).all():
             raise SpaceError(
                 "a prior needs sigma above zero, and infinite where its sky is not finite"
             )
-        return sigma**-2, torch.where(sigma.isinf(), 0, sky)
+        return sigma**-2, torch.where(sigma.isinf(), 0, mean)
 
-    def forward(self, sky: Tensor) -> Tensor:
-        """A x, in one pass over the samples, for one x or a batch."""
-        product = self.product(sky)
-        return product if self.prior_weights is None else product + self.prior_weights * sky
+    # Sums over the chunks and the processes.
 
-    def back_project(self, timelines: Any) -> tuple[Tensor, Any]:
-        """b = HᵀW d + Π m, and the χ² of an empty sky, for one d or a batch."""
-        projected, power = self.project_back(timelines)
-        if self.prior_weights is None or self.prior_sky is None:
-            return projected, power
-        pull = self.prior_weights * self.prior_sky
-        return projected + pull, power + (pull * self.prior_sky).sum().item()
+    def each(self, function: Callable[[Any], Any]) -> Iterator[Any]:
+        """`function` of each of this process's terms, with one of them in memory at a time."""
+        for make in self.chunks.terms:
+            if (term := make()) is not None:
+                result, term = function(term), None
+                yield result
+
+    def gather(self, function: Callable[[Any], Any]) -> list:
+        """`function` of every process's terms."""
+        own, processes = list(self.each(function)), self.chunks.processes
+        return [x for part in processes.gather(own) for x in part] if processes else own
+
+    def total(self, value: Any) -> Any:
+        """The sum over the processes."""
+        return self.chunks.processes.total(value) if self.chunks.processes else value
+
+    def places(self, term: Any) -> Tensor | None:
+        """Where a term's unknowns lie along the last axis, unless they are all of them."""
+        return None
+
+    def part_for(self, term: Any, values: Tensor) -> Tensor:
+        places = self.places(term)
+        return values if places is None else values.index_select(-1, places)
+
+    def added(self, total: Any, part: Tensor, places: Tensor | None, axis: int = -1) -> Tensor:
+        """`total`, which starts as 0, with one term's part."""
+        if places is None:
+            return total + part if isinstance(total, Tensor) else part
+        if not isinstance(total, Tensor):
+            shape = list(part.shape)
+            shape[axis] = self.space.shape[-1]
+            total = part.new_zeros(shape)
+        return total.index_add_(axis, places, part)
+
+    def sum(self, function: Callable[[Any], Tensor], axis: int = -1) -> Tensor:
+        """Σ function(term), where each result has its term's unknowns along `axis`."""
+        total: Any = 0
+        for part, places in self.each(lambda term: (function(term), self.places(term))):
+            total = self.added(total, part, places, axis)
+        return self.total(total)
+
+    @property
+    def term(self) -> Any:
+        """The only term."""
+        if len(self.chunks.terms) != 1:
+            raise ValueError("these data are in several chunks, so they have no single operator")
+        return self.chunks.terms[0]()
+
+    # The equations.
+
+    def __call__(self, values: Tensor, precision: torch.dtype | None = None) -> Tensor:
+        """A x, in one pass over the samples."""
+        chosen = self.precision or precision or torch.float64
+        product = self.sum(lambda term: term.product(self.part_for(term, values), chosen))
+        return product if self.prior_weights is None else product + self.prior_weights * values
+
+    def back_project(self, data: Data) -> RightSide:
+        return back_project([self], data)[0]
+
+    def observed(self, values: Tensor) -> Data:
+        """H x, as `back_project` takes it."""
+
+        def read(number: int) -> Tensor:
+            term = self.chunks.terms[number]()
+            return term.observe(self.part_for(term, values).to(self.precision or values.dtype))
+
+        return read(0) if len(self.chunks.terms) == 1 else read
 
     @cached_property
     def degrees_of_freedom(self) -> int:
         """Measurements less unknowns."""
         known = 0 if self.prior_weights is None else int(self.prior_weights.count_nonzero())
-        return self.valid_samples + known - int(np.prod(self.space.shape))
+        return self.valid_samples + known - math.prod(self.space.shape)
 
     @cached_property
-    def coverage(self) -> NDArray:
-        """Hᵀ1 in I as (map, pixel), scaled to add up to the valid samples of a focal plane."""
-        hits = self.by_map(self.hits())[:, 0].numpy()
-        samples = self.valid_samples / self.timeline_shape[0]
-        return hits * samples / hits.sum(-1, keepdims=True).clip(1e-300)
+    def diagonal(self) -> Tensor:
+        """That of A, approximately."""
+        total = self.sum(Term.diagonal)
+        return total if self.prior_weights is None else total + self.prior_weights
 
-    def by_pixel(self, sky: Tensor) -> Tensor:
-        """A vector as (..., group, pixel, m), with m a group's maps × Stokes parameters."""
-        return sky.reshape(*self.space.batch_of(sky), self.groups, -1, sky.shape[-1]).mT
 
-    def from_pixels(self, values: Tensor) -> Tensor:
-        return values.mT.reshape(*values.shape[:-3], *self.space.shape)
+def reader(data: Data, chunks: Chunks) -> Callable[[int], Tensor]:
+    if callable(data):
+        return data
+    if len(chunks.terms) != 1:
+        raise ValueError("data in several chunks are given as a function of the chunk's number")
+    return lambda _: as_floats(data)
 
-    def by_map(self, sky: Tensor) -> Tensor:
-        """A vector as (map, stokes, pixel), whether or not the space has a band axis."""
-        return sky.reshape(-1, *self.space.shape[-2:])
 
-    @cached_property
-    def blocks(self) -> Tensor:
-        """D, the part of A within each pixel."""
-        if self.prior_weights is None:
-            return self.data_blocks
-        return self.data_blocks + torch.diag_embed(self.by_pixel(self.prior_weights))
+def visit(
+    systems: Sequence[NormalEquations], data: Data, function: Callable[[int, Any, Tensor], Any]
+) -> Iterator[tuple[int, int, Any]]:
+    """Read each chunk once for systems that weigh the same chunks differently, such as splits.
 
-    @cached_property
-    def root(self) -> Tensor:
-        """R, with R Rᵀ = D⁻¹."""
-        return inverse_root(self.blocks, len(self.space.stokes))
+    Yields the numbers of the chunk and the system, and `function(system's number, term, data)`.
+    """
+    read = reader(data, systems[0].chunks)
+    for number in range(len(systems[0].chunks.terms)):
+        values = None
+        for place, system in enumerate(systems):
+            if (term := system.chunks.terms[number]()) is not None:
+                values = read(number) if values is None else values
+                result, term = function(place, term, values), None
+                yield number, place, result
 
-    def _diagonal(self, blocks: Tensor) -> Tensor:
-        return self.by_map(self.from_pixels(blocks.diagonal(dim1=-2, dim2=-1)))
 
-    @cached_property
-    def depth(self) -> Tensor:
-        """The weight of the timelines in I over its greatest value, as (map, pixel)."""
-        weight = self._diagonal(self.data_blocks)[:, 0]
-        return weight / weight.amax(-1, keepdim=True).clamp(min=np.finfo(float).tiny)
+def back_project(systems: Sequence[NormalEquations], data: Data) -> list[RightSide]:
+    """Each system's right side, in one reading of the data."""
 
-    @cached_property
-    def solved(self) -> Tensor:
-        """Where each map's Stokes parameters can be told apart, as (map, pixel)."""
-        weight = self._diagonal(self.blocks)[:, 0]
-        variance = self.by_map(self.from_pixels(self.root.square().sum(-1))).amax(1)
-        return (weight > 0) & (weight * variance < MAX_INFLATION)
+    def project(place: int, term: Term, values: Tensor) -> tuple:
+        system = systems[place]
+        return *term.project_back(values, system.precision or values.dtype), system.places(term)
 
-    @cached_property
-    def patch(self) -> Tensor:
-        """The deep, solved pixels, as (map, pixel)."""
-        return self.solved & (self.depth > PATCH_SHARE)
+    sums: list[Any] = [0] * len(systems)
+    powers: list[Any] = [0] * len(systems)
+    for _, place, (part, power, places) in visit(systems, data, project):
+        sums[place] = systems[place].added(sums[place], part, places)
+        powers[place] = powers[place] + power
+    sides = []
+    for system, own, own_power in zip(systems, sums, powers, strict=True):
+        projected, power = system.total(own), np.asarray(system.total(own_power))
+        if system.prior_weights is not None and system.prior_mean is not None:
+            pull = system.prior_weights * system.prior_mean
+            projected, power = projected + pull, power + (pull * system.prior_mean).sum().item()
+        sides.append(RightSide(projected, power))
+    return sides

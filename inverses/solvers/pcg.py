@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from inverses.solvers.conjugate import Callback, LinearMap, Solution, Status, conjugate_gradients
+from inverses.solvers.conjugate_gradient import Iteration, LinearMap, solve_until
+from inverses.solvers.solution import Callback, Solution, Status
 
 
 @torch.no_grad()
@@ -24,7 +25,7 @@ def pcg(
     """
     size = torch.linalg.vector_norm(projected, dtype=torch.float64).item()
     # Below this, the residual that the steps carry along no longer describes the iterate.
-    floor = torch.finfo(getattr(normal, "precision", projected.dtype)).eps
+    floor = torch.finfo(getattr(normal, "precision", None) or projected.dtype).eps
 
     def in_precision(function: LinearMap) -> LinearMap:
         def call(vector: Tensor) -> Tensor:
@@ -33,24 +34,26 @@ def pcg(
 
         return call
 
-    start = torch.zeros_like(projected, dtype=torch.float64)
-    steps = conjugate_gradients(
-        in_precision(normal), in_precision(precondition or torch.clone), start, projected.double()
-    )
-    solution = Solution(start.to(projected.dtype), Status.STALLED, 0)
+    solution = Solution(torch.zeros_like(projected), Status.STALLED, 0)
     sound = solution.sky
-    for count, step in enumerate(steps):
-        residual = step.residual.norm().item() / size if size else 0.0
-        solution.sky, solution.passes = step.solution.to(projected.dtype), count * passes_per_step
+
+    def stop(run: Iteration) -> bool:
+        nonlocal sound
+        residual = run.residual.norm().item() / size if size else 0.0
+        solution.sky = run.solution.to(projected.dtype)
+        solution.passes = len(run.alphas) * passes_per_step
         solution.history.append(residual)
         sound = sound if solution.astray else solution.sky
-        if callback and count:
+        if callback and run.alphas:
             callback(solution)
         if residual < max(tolerance, floor):
             solution.status = Status.CONVERGED if tolerance >= floor or not size else Status.STALLED
-            break
+            return True
         if solution.passes >= max_passes:
             solution.status = Status.MAX_PASSES
-            break
+        return solution.passes >= max_passes
+
+    precondition = in_precision(precondition or torch.clone)
+    solve_until(in_precision(normal), precondition, projected.double(), stop)
     solution.sky = sound
     return solution

@@ -2,16 +2,20 @@
 
 import math
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import sparse
-from torch import Tensor, nn
+from torch import Tensor
 
-from inverses.solvers.blocks import damped, inverse_root
 from inverses.solvers.lattice import lattice
-from inverses.solvers.normal import NormalMatrix
-from operators.core.base import LinearKernel
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.map_term import MapTerm
+from inverses.solvers.pixel_blocks import by_pixel, damped, from_pixels, inverse_root
+from operators.core.base import LinearKernel, Operator
+from operators.core.spaces import SpaceError
 
 # The coarse level: nodes well within the 8° between peaks, and closer where the 1° between one
 # peak's places in two maps must be resolved, in a matrix that factorises in a moment.
@@ -21,69 +25,39 @@ SPACING_PIXELS = 2.5
 MAX_UNKNOWNS = 5000
 ROWS_PER_UNKNOWN = 60
 MIN_ROWS = 100_000
+MOST_OVERSAMPLING = 3  # to make up for the picked rows that are flagged
 # Added to the coarse matrix, which comes from a sample of rows, so that it overrates no mode: this
 # share of the pixels' blocks, and this many bright hits for each row that the sample stands for.
 COARSE_DAMPING = 0.002
 COARSE_PSEUDO_HITS = 0.01
 
 
-class TwoLevel(nn.Module):
-    """M = D⁻¹ + Z (A_c⁻¹ − D_c⁻¹) Zᵀ, which is symmetric and positive.
+class TwoLevel(Operator):
+    """M = D⁻¹ + T Z (A_c⁻¹ − D_c⁻¹) Zᵀ Tᵀ, which is symmetric and positive.
 
     D holds the pixels' blocks and Z interpolates from a coarse lattice. A_c estimates ZᵀAZ, and D_c
-    is ZᵀDZ with each row summed onto its diagonal block. Buffers are in units of `graph.gain`².
+    is ZᵀDZ with each row summed onto its diagonal block. Both leave out a user's operators before
+    P, and T, otherwise one, carries the blocks that they then have to D.
+    Buffers are in units of `equations.gain`².
     """
 
-    BUFFERS = ("nodes", "shares", "block_inverses", "node_inverses", "coarse_factor")
+    symbol = "M"
+    BUFFERS = ("nodes", "shares", "block_inverses", "node_inverses", "coarse_factor", "transport")
     nodes: Tensor
     shares: Tensor
     block_inverses: Tensor
     node_inverses: Tensor
     coarse_factor: Tensor
+    transport: Tensor | None
 
-    def __init__(self, **buffers: Tensor) -> None:
-        super().__init__()
+    def __init__(self, equations: MapEquations) -> None:
+        if not equations.keeps_shape:
+            raise SpaceError("an operator before P changes the maps' shape: use BlockJacobi")
+        super().__init__(equations.space)
+        self.gain = equations.gain
+        buffers = equations.stored if "nodes" in equations.stored else _build(equations)
         for name in self.BUFFERS:
-            self.register_buffer(name, buffers[name])
-
-    @classmethod
-    def build(cls, graph: NormalMatrix) -> "TwoLevel":
-        blocks = graph.blocks / graph.gain**2
-        size, stokes = blocks.shape[-1], len(graph.space.stokes)
-        pixel_size = math.sqrt(math.pi / 3) / graph.space.nside
-        spacing = SPACING_RAD if size == stokes else SPACING_BETWEEN_MAPS_RAD
-        spacing = max(spacing, SPACING_PIXELS * pixel_size)
-        # Each group has its own lattice, on the pixels that its timelines see.
-        nodes, shares = np.zeros((*blocks.shape[:2], 3), np.int64), np.zeros((*blocks.shape[:2], 3))
-        for group, seen in enumerate(graph.data_blocks.flatten(2).any(-1).numpy()):
-            if seen.any():
-                space = graph.space.replace(pixels=graph.space.pixel_numbers[seen])
-                nodes[group, seen], shares[group, seen] = lattice(
-                    space, spacing, max(MAX_UNKNOWNS // size, 12)
-                )
-        count = int(nodes.max()) + 1
-        rows = max(MIN_ROWS, ROWS_PER_UNKNOWN * count * size)
-        matrices = graph.coarse_matrices(nodes, shares, rows)
-
-        taps = torch.from_numpy(nodes), torch.from_numpy(shares)
-        node_blocks = _restrict(blocks, *taps, count)
-        skipped = max(math.prod(graph.timeline_shape[1:]) / rows - 1, 0)
-        extra = COARSE_DAMPING * damped(
-            node_blocks, stokes
-        ) + COARSE_PSEUDO_HITS * skipped * torch.eye(size)
-        if graph.prior_weights is not None:
-            prior = graph.by_pixel(graph.prior_weights) / graph.gain**2
-            extra += torch.diag_embed(_restrict(prior, *taps, count))
-        by_node = matrices.view(-1, count, size, count, size)
-        by_node.diagonal(dim1=1, dim2=3).add_(extra.permute(0, 2, 3, 1))
-        node_root = inverse_root(node_blocks, stokes)
-        return cls(
-            nodes=taps[0],
-            shares=taps[1],
-            block_inverses=graph.root @ graph.root.mT * graph.gain**2,
-            node_inverses=node_root @ node_root.mT,
-            coarse_factor=_factorise(matrices),
-        )
+            self.register_buffer(name, buffers.get(name))
 
     @cached_property
     def _interpolation(self) -> tuple[sparse.csr_array, sparse.csr_array]:
@@ -95,9 +69,21 @@ class TwoLevel(nn.Module):
         return matrix, matrix.T.tocsr()
 
     def forward(self, residual: Tensor) -> Tensor:
-        """M r, for r given as (..., group, pixel, m)."""
-        groups, pixels, size = residual.shape[-3:]
-        columns = residual.reshape(-1, groups, pixels, size).permute(1, 2, 3, 0).contiguous()
+        values = by_pixel(residual.double(), self.input_space, len(self.nodes))
+        columns = values.reshape(-1, *values.shape[-3:]).permute(1, 2, 3, 0).contiguous()
+        if self.transport is None:
+            result = self._smooth_part(columns)
+        else:
+            result = self.transport @ self._smooth_part(self.transport.mT @ columns)
+        result = (result + self.block_inverses.double() @ columns) / self.gain**2
+        result = result.permute(3, 0, 1, 2).reshape(values.shape)
+        return from_pixels(result, self.input_space).to(residual.dtype)
+
+    def adjoint(self, residual: Tensor) -> Tensor:
+        return self.forward(residual)
+
+    def _smooth_part(self, columns: Tensor) -> Tensor:
+        """Z (A_c⁻¹ − D_c⁻¹) Zᵀ, for vectors given as (group, pixel, m, member)."""
         spread, gather = (partial(_sparse_product, matrix) for matrix in self._interpolation)
         coarse = LinearKernel.apply(columns, gather, spread)
         scale = coarse.detach().abs().amax((0, 1, 2)).clamp(min=np.finfo(float).tiny)
@@ -105,10 +91,73 @@ class TwoLevel(nn.Module):
         halfway = torch.linalg.solve_triangular(factor, right, upper=False)
         solved = torch.linalg.solve_triangular(factor.mT, halfway, upper=True).reshape(coarse.shape)
         correction = solved * scale - self.node_inverses.double() @ coarse
-        result = self.block_inverses.double() @ columns + LinearKernel.apply(
-            correction, spread, gather
-        )
-        return result.permute(3, 0, 1, 2).reshape(residual.shape)
+        return LinearKernel.apply(correction, spread, gather)
+
+
+def _build(equations: MapEquations) -> dict[str, Tensor]:
+    unit, stokes = equations.gain**2, len(equations.space.stokes)
+    buffers = {"block_inverses": equations.root @ equations.root.mT * unit}
+    if equations.unfused:
+        blocks = from_data = equations.sum(lambda term: term.rows.blocks(), axis=1) / unit
+        turned = (blocks @ inverse_root(blocks, stokes)).mT
+        buffers["transport"] = equations.root @ turned * equations.gain
+    else:
+        blocks, from_data = equations.blocks / unit, equations.data_blocks
+    nodes, shares = _lattices(equations, from_data.flatten(2).any(-1).numpy())
+    size, count = blocks.shape[-1], int(nodes.max()) + 1
+    rows = max(MIN_ROWS, ROWS_PER_UNKNOWN * count * size)
+    matrices = _coarse_matrices(equations, nodes, shares, rows)
+
+    taps = torch.from_numpy(nodes), torch.from_numpy(shares)
+    node_blocks = _restrict(blocks, *taps, count)
+    skipped = max(equations.weighted_rows / rows - 1, 0)
+    extra = COARSE_DAMPING * damped(node_blocks, stokes)
+    extra += COARSE_PSEUDO_HITS * skipped * torch.eye(size)
+    if equations.prior_weights is not None and not equations.unfused:
+        prior = equations.by_pixel(equations.prior_weights) / unit
+        extra += torch.diag_embed(_restrict(prior, *taps, count))
+    by_node = matrices.view(-1, count, size, count, size)
+    by_node.diagonal(dim1=1, dim2=3).add_(extra.permute(0, 2, 3, 1))
+    node_root = inverse_root(node_blocks, stokes)
+    return buffers | {
+        "nodes": taps[0],
+        "shares": taps[1],
+        "node_inverses": node_root @ node_root.mT,
+        "coarse_factor": _factorise(matrices),
+    }
+
+
+def _lattices(equations: MapEquations, seen: NDArray) -> tuple[NDArray, NDArray]:
+    """Nodes and shares as (group, pixel, 3). Each group's lattice covers what it has `seen`."""
+    space, size = equations.space, equations.blocks.shape[-1]
+    spacing = SPACING_RAD if size == len(space.stokes) else SPACING_BETWEEN_MAPS_RAD
+    spacing = max(spacing, SPACING_PIXELS * math.sqrt(math.pi / 3) / space.nside)
+    nodes, shares = np.zeros((*seen.shape, 3), np.int64), np.zeros((*seen.shape, 3))
+    for group, own in enumerate(seen):
+        if own.any():
+            nodes[group, own], shares[group, own] = lattice(
+                space.replace(pixels=space.pixel_numbers[own]),
+                spacing,
+                max(MAX_UNKNOWNS // size, 12),
+            )
+    return nodes, shares
+
+
+def _coarse_matrices(equations: MapEquations, nodes: NDArray, shares: NDArray, rows: int) -> Tensor:
+    """ZᵀHᵀWHZ from about so many `rows`, which each observation gives by its weight."""
+
+    def part(term: MapTerm) -> Tensor:
+        own, at = term.rows, equations.positions_of(term.space.pixel_numbers)
+        weight = (own.gain / equations.gain) ** 2
+        in_all = own.strength.shape[1] * term.within[1] * weight
+        most = max(round(rows * min(in_all / equations.weighted_rows, MOST_OVERSAMPLING)), 1)
+        taps = nodes[:, at], shares[:, at]
+        return own.coarse_matrices(*taps, nodes.max() + 1, most, term.within).mul_(weight)
+
+    total: Any = 0
+    for matrices in equations.each(part):
+        total = matrices.add_(total)
+    return equations.total(total)
 
 
 def _sparse_product(matrix: sparse.csr_array, values: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from operators.backends.cpu.squares import squares
@@ -57,18 +58,19 @@ class WhiteWeights(Operator):
         """One or zero for every sample of every detector, as a view."""
         return (torch.ones(()) if self.mask is None else self.mask).expand(self.input_space.shape)
 
-    def chi_squared(self, timelines: Tensor) -> float:
-        """dᵀW d, summed in float64."""
+    def chi_squared_by_detector(self, timelines: Tensor) -> NDArray:
+        """Each detector's part of dᵀW d, summed in float64."""
         rows = timelines.detach().reshape(-1, timelines.shape[-1]).contiguous().numpy()
         weights, sums = self.whole_mask().reshape(rows.shape).numpy(), np.empty(len(rows))
         masked = self.mask is not None
         in_threads(lambda own: squares(own, rows, weights, masked, sums), np.arange(len(rows)))
-        return (
-            (torch.from_numpy(sums).reshape(*timelines.shape[:-1], 1) / self.sigma**2).sum().item()
-        )
+        return (sums.reshape(*timelines.shape[:-1], 1) / self.sigma.numpy() ** 2)[..., 0]
 
-    def count_valid(self) -> int:
-        """The number of samples that have weight."""
+    def valid_by_detector(self) -> NDArray:
+        """The number of each detector's samples that have weight."""
         alive = self.sigma.isfinite().expand(*self.input_space.shape[:-1], 1)[..., 0]
         counts = self.input_space.samples if self.mask is None else self.mask.count_nonzero(-1)
-        return int((alive * counts).sum())
+        return (alive * counts).numpy()
+
+    def count_valid(self) -> int:
+        return int(self.valid_by_detector().sum())

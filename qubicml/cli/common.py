@@ -6,18 +6,23 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import qubicml
+from qubicml.errors import InputError
 
 if TYPE_CHECKING:
-    from qubicml import Acquisition
+    from qubicml import Acquisition, Dataset, Maps
 
-NOT_CONVERGED = 3  # exit status
+NOT_CONVERGED = 3  # the exit status for a result that is written but cannot be trusted
 
 SettingsFile = Annotated[Path, Argument(metavar="SETTINGS", help="TOML, or a qubicsoft .dict.")]
 Calibration = Annotated[Path | None, Option(help="A folder of qubicsoft calibration files.")]
 ObservationFile = Annotated[Path, Argument(metavar="OBSERVATION", help="From simulate or import.")]
+ObservationFiles = Annotated[
+    list[Path], Argument(metavar="OBSERVATION...", help="From simulate or import.")
+]
+FixedPlate = Annotated[bool, Option("--fixed-plate", help="The plate really stood still.")]
 Presmoothed = Annotated[bool, Option("--presmoothed", help="The sky holds the peak's Gaussian.")]
 Memory = Annotated[
-    float | None, Option(metavar="GIB", min=0, help="Work in parts, within this on each rank.")
+    float | None, Option(metavar="GIB", min=0, help="Work in chunks, within this on each rank.")
 ]
 EstimateNoise = Annotated[bool, Option("--estimate-noise", help="From the timelines.")]
 
@@ -30,3 +35,21 @@ def read_skies(paths: list[Path], acquisition: "Acquisition", unit: str | None) 
     return [
         qubicml.read_sky(path, nside, unit, nu) for path, nu in zip(paths, frequencies, strict=True)
     ]
+
+
+def require_turning_plate(dataset: "Dataset", meant: bool) -> None:
+    """A plate may stand still in each file, if it moves between them."""
+    angles = {angle for outline in dataset.outlines for angle in outline.plate_range}
+    if dataset.acquisition.sky_space.stokes != "I" and len(angles) == 1 and not meant:
+        raise InputError(
+            f"the half-wave plate never turns: angle_hwp is {angles.pop():g}° throughout. If that "
+            "is so, --fixed-plate takes Q and U from the turning of the telescope alone"
+        )
+
+
+def summary(output: Path, maps: "Maps") -> str:
+    solved, seen = maps.solved_seen.sum(), (maps.coverage_seen > 0).sum()
+    return (
+        f"{output}: {maps.method}: {maps.solution}; "
+        f"{solved} pixels solved, {max(seen - solved, 0)} inseparable; {maps.chi_squared}"
+    )

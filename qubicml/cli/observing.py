@@ -15,7 +15,7 @@ from qubicml.cli.common import (
 )
 from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError
-from qubicml.ranks import require_one_rank, world
+from qubicml.ranks import world
 
 if TYPE_CHECKING:
     from qubicml import Acquisition
@@ -106,16 +106,20 @@ def import_(
     ],
     output: Output,
     calibration: Calibration = None,
+    memory: Memory = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Join qubicsoft's settings, pointing and timelines into one observation."""
-    require_one_rank("import")
-    check_outputs([output], [settings, pointing, tod], overwrite)
-    with stages(4) as stage:
-        stage("scan")
-        acquisition = _acquisition(settings, pointing, calibration)
-        stage("timelines")
-        observation = qubicml.import_timelines(tod, acquisition)
-        stage("writing")
-        qubicml.write_observation(output, observation, overwrite)
-    _report(output, acquisition, observation.flagged)
+
+    def copy() -> None:
+        check_outputs([output], [settings, pointing, tod], overwrite)
+        with stages(3) as stage:
+            stage("scan")
+            acquisition = _acquisition(settings, pointing, calibration)
+            stage("timelines")
+            flagged = qubicml.import_to_file(
+                output, tod, acquisition, memory_gib=memory, overwrite=overwrite
+            )
+        _report(output, acquisition, flagged)
+
+    world().on_leader(copy)  # its time is the disk's, which more ranks would not shorten

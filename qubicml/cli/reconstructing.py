@@ -1,33 +1,30 @@
-"""The commands `reconstruct` and `batch`."""
+"""The command `reconstruct`."""
 
 import sys
-from dataclasses import replace
 from enum import StrEnum
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import qubicml
 from qubicml.cli.common import (
     NOT_CONVERGED,
     EstimateNoise,
+    FixedPlate,
     Memory,
-    ObservationFile,
+    ObservationFiles,
     read_skies,
+    require_turning_plate,
+    summary,
 )
 from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError, reading
-from qubicml.ranks import require_one_rank, world
+from qubicml.ranks import world
 
 if TYPE_CHECKING:
-    from qubicml import Acquisition, Maps, Prior, Solution
-    from qubicml.data.observation_file import StoredObservation
-
-
-FixedPlate = Annotated[bool, Option("--fixed-plate", help="The plate really stood still.")]
+    from qubicml import Acquisition, Prior, Solution
 
 
 class Method(StrEnum):
@@ -68,33 +65,8 @@ def _prior(
     return qubicml.external_prior(acquisition, read_skies(maps, acquisition, unit), sigmas, fwhm)
 
 
-def _suits_memory(stored: "StoredObservation") -> bool:
-    """Parts are as good with white noise. Otherwise the job is held whole if it can be."""
-    from qubicml.streaming.spans import fits_whole
-
-    white = stored.noise is not None and not stored.noise.correlated
-    return fits_whole(stored.acquisition) if white else fits_whole(stored.acquisition, 1)
-
-
-def _require_turning_plate(acquisition: "Acquisition", meant: bool) -> None:
-    angles = acquisition.pointing.angle_hwp
-    if acquisition.sky_space.stokes != "I" and angles.min() == angles.max() and not meant:
-        raise InputError(
-            f"the half-wave plate never turns: angle_hwp is {angles[0]:g}° throughout. If that is "
-            "so, --fixed-plate takes Q and U from the turning of the telescope alone"
-        )
-
-
-def _summary(output: Path, maps: "Maps") -> str:
-    solved, seen = maps.solved_seen.sum(), (maps.coverage_seen > 0).sum()
-    return (
-        f"{output}: {maps.method}: {maps.solution}; "
-        f"{solved} pixels solved, {max(seen - solved, 0)} inseparable"
-    )
-
-
 def reconstruct(
-    observation_file: ObservationFile,
+    observation_files: ObservationFiles,
     output: Output,
     method: Annotated[Method, Option(help="How to solve.")] = Method.network,
     form: Annotated[Form | None, Option(help="The network's P⁻¹. Default: unbiased.")] = None,
@@ -122,16 +94,27 @@ def reconstruct(
     errors_file: Annotated[
         Path | None, Option("--errors", help="With --fit: write the maps' errors here.")
     ] = None,
+    split: Annotated[
+        list[str] | None,
+        Option(
+            help="Also map two halves of the data, and their null map, beside the output. "
+            "By file, time, blocks, detector, direction or plate; several with commas."
+        ),
+    ] = None,
     fixed_plate: FixedPlate = False,
     unit: Unit = None,
     memory: Memory = None,
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
-    """Make maps, with their coverage and noise, from an observation."""
-    ranks = world()
-    inputs = [observation_file, network, fit_file, *(prior or []), *map(Path, prior_noise or [])]
-    check_outputs([output, save_network, errors_file], inputs, overwrite)
+    """Make one set of maps, with their coverage, noise and χ², from all the observations."""
+    from qubicml.data.splits import require_splits
+    from qubicml.files.maps_file import split_paths
+
+    ranks, splits = world(), [name.strip() for text in split or [] for name in text.split(",")]
+    inputs = [*observation_files, network, fit_file, *(prior or []), *map(Path, prior_noise or [])]
+    beside = [path for name in dict.fromkeys(splits) for path in split_paths(output, name)]
+    check_outputs([output, save_network, errors_file, *beside], inputs, overwrite)
     if network and (form or prior or estimate_noise):
         raise InputError(
             "--form, --prior and --estimate-noise go with a new network, not with --network"
@@ -145,22 +128,16 @@ def reconstruct(
     if errors_file and not fit_file:
         raise InputError("--errors carries the errors of --fit into the maps, and --fit is missing")
 
-    whole_only = network or save_network or errors_file or form not in (None, Form.unbiased)
-    if whole_only and (memory is not None or ranks.size > 1):
-        raise InputError(
-            "--network, --save-network, --form and --errors need the timelines in one process's "
-            "memory, so they cannot go with --memory or MPI"
-        )
-
     with stages(6 if errors_file else 5) as stage:
         stage("reading")
         qubicml.set_device(device)
-        stored = qubicml.open_observation(observation_file)
+        dataset = qubicml.Dataset(observation_files, memory)
         if fit := fit_file and qubicml.read_fit(fit_file):
             with reading(fit_file, "a fit"):
-                stored = replace(stored, acquisition=fit.apply(stored.acquisition))
-        acquisition = stored.acquisition
-        _require_turning_plate(acquisition, fixed_plate)
+                dataset = dataset.with_acquisitions(fit.apply)
+        require_turning_plate(dataset, fixed_plate)
+        require_splits(dataset, splits)
+        acquisition = dataset.acquisition
         limits = {"tolerance": tolerance, "max_passes": max_passes, "noise_share": tolerance and 0}
         solver = acquisition.settings.replace(
             solver={k: v for k, v in limits.items() if v is not None}
@@ -172,75 +149,48 @@ def reconstruct(
             stage(f"pass {solution.passes}{residual}", again=True)
 
         stage("setting up")
-        options: dict[str, Any] = {"preconditioner": preconditioner.value, "callback": show}
-        stored = replace(stored, noise=None) if estimate_noise else stored
-        if memory is None and ranks.size == 1 and (whole_only or _suits_memory(stored)):
-            observation = stored.load()
-            if network:
-                chosen = qubicml.load_network(network)
-            else:
-                kind: Any = (form or Form.unbiased).value
-                chosen = qubicml.network_for(observation, kind, known, estimate_noise)
-            chosen.solver = solver
-            stage("solving")
-            maps = qubicml.reconstruct(observation, method.value, network=chosen, **options)
+        if network:
+            maker = qubicml.load_network(network, dataset=dataset)
         else:
-            stage("solving in parts")
-            options |= {"memory_gib": memory, "prior": known, "solver": solver}
-            maps = qubicml.reconstruct_file(stored, method.value, **options)
-        if ranks.rank:
-            return
+            kind: Any = (form or Form.unbiased).value
+            maker = qubicml.network_for(dataset, kind, known, estimate_noise)
+        maker.solver = solver
+        stage("solving")
+        options: dict[str, Any] = {"preconditioner": preconditioner.value, "callback": show}
+        maps = qubicml.reconstruct(
+            maker.dataset, method.value, network=maker, splits=splits, **options
+        )
         stage("writing")
-        qubicml.write_maps(output, maps, overwrite)
+        if not ranks.rank:
+            qubicml.write_maps(output, maps, overwrite)
+            qubicml.write_splits(output, maps, overwrite)
         if save_network:
-            qubicml.save_network(save_network, chosen, overwrite)
+            qubicml.save_network(save_network, maker, overwrite)
         if fit and errors_file:
             stage("errors")
-            errors = qubicml.MapErrors(fit, observation, chosen, maps)
-            qubicml.write_errors(errors_file, errors, overwrite)
+            errors = qubicml.MapErrors(fit, maker.dataset, maker, maps)
+            budget = str(errors)  # which every rank helps to solve for
+            if not ranks.rank:
+                qubicml.write_errors(errors_file, errors, overwrite)
+    if ranks.rank:
+        return
 
-    print(_summary(output, maps))
+    print(summary(output, maps))
+    if len(dataset) > 1:
+        for name, value in maps.chi_squared.by_file.items():
+            print(f"  {name}: reduced χ² {value:.4g}")
+    for name, halves in maps.splits.items():
+        print(f"{split_paths(output, name)[-1]}: reduced χ² of the null map: {halves}")
     if maps.transfer is not None:
         print(f"share of the signal kept:\n{maps.transfer}")
     if errors_file:
-        print(f"{errors_file}: RMS of sigma on the patch\n{errors}")
+        print(f"{errors_file}: RMS of sigma on the patch\n{budget}")
     if fit:
         for caveat in fit.caveats:
             print(f"{fit_file}: {caveat}", file=sys.stderr)
-    if maps.solution.failed:
-        print(f"error: the solve {maps.status}, so {output} is not converged", file=sys.stderr)
-        raise typer.Exit(NOT_CONVERGED)
-
-
-def batch(
-    observation_files: Annotated[
-        list[Path], Argument(metavar="OBSERVATION...", help="All of one scan and instrument.")
-    ],
-    output: Annotated[
-        Path, Option("--output", "-o", help="A folder for NAME.fits of each NAME.h5.")
-    ],
-    network: Annotated[Path | None, Option(help="A saved network for this scan.")] = None,
-    fixed_plate: FixedPlate = False,
-    device: Device = "cpu",
-    overwrite: Overwrite = False,
-) -> None:
-    """Make the maps of many observations of one scan, which share their set-up and passes."""
-    require_one_rank("batch")
-    outputs = [output / f"{path.stem}.fits" for path in observation_files]
-    output.mkdir(exist_ok=True)
-    check_outputs([*outputs], [*observation_files, network], overwrite)
-    failed = []
-    with stages(len(outputs)) as stage:
-        qubicml.set_device(device)
-        first, others = qubicml.read_observation(observation_files[0]), observation_files[1:]
-        _require_turning_plate(first.acquisition, fixed_plate)
-        chosen = qubicml.load_network(network) if network else qubicml.network_for(first)
-        every = chosen.reconstruct_many(chain([first], map(qubicml.read_observation, others)))
-        for path, maps in zip(outputs, every, strict=True):
-            stage(path.name)
-            qubicml.write_maps(path, maps, overwrite)
-            print(_summary(path, maps), flush=True)
-            failed += [str(path)] * maps.solution.failed
-    if failed:
-        print(f"error: not converged: {', '.join(failed)}", file=sys.stderr)
+    parts = {output: maps} | {
+        split_paths(output, name)[-1]: halves.null for name, halves in maps.splits.items()
+    }
+    if failures := [f"{path} {x.failure}" for path, x in parts.items() if x.solution.failed]:
+        print(f"error: {failures[0]}", file=sys.stderr)
         raise typer.Exit(NOT_CONVERGED)

@@ -5,13 +5,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 import qubicml
-from qubicml.cli.common import Calibration, SettingsFile
+from qubicml.cli.common import NOT_CONVERGED, Calibration, Memory, SettingsFile
 from qubicml.console import Device, Output, Overwrite, stages
 from qubicml.pipeline.ledger import write_text
-from qubicml.ranks import require_one_rank
+from qubicml.ranks import world
 
 
 def init(output: Output, overwrite: Overwrite = False) -> None:
@@ -24,19 +24,21 @@ def init(output: Output, overwrite: Overwrite = False) -> None:
 def run(
     settings: SettingsFile,
     output: Annotated[Path, Option("--output", "-o", help="The folder to write, or to resume.")],
-    observation: Annotated[Path | None, Option(help="In place of run.observation.")] = None,
+    observation: Annotated[
+        list[Path] | None, Option(help="In place of run.observation; give it for each file.")
+    ] = None,
     calibration: Calibration = None,
+    memory: Memory = None,
     device: Device = "cpu",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace files there that no earlier run wrote.")
     ] = False,
 ) -> None:
     """From a simulation or an observation to a cleaned CMB, its spectra, r and a report."""
-    require_one_rank("run")
     qubicml.set_device(device)
     chosen = qubicml.read_settings(settings, calibration)
     if observation:
-        chosen = chosen.replace(run={"observation": observation.resolve()})
+        chosen = chosen.replace(run={"observation": [path.resolve() for path in observation]})
     with stages(8) as stage:
 
         def announce(name: str, outcome: str) -> None:
@@ -44,7 +46,14 @@ def run(
             if outcome:
                 print(f"{name} {outcome}", flush=True)
 
-        result = qubicml.run(chosen, output, overwrite, device, announce)
+        try:
+            result = qubicml.run(chosen, output, overwrite, device, announce, memory)
+        except qubicml.ConvergenceError as error:
+            if not world().rank:
+                print(f"error: {error}", file=sys.stderr)
+            raise Exit(NOT_CONVERGED) from None
+    if world().rank:
+        return
     for doubt in result["doubts"]:
         print(f"warning: {doubt}", file=sys.stderr)
     value, sigma, limit = result["r"].values()

@@ -103,14 +103,24 @@ def write_acquisition(
     if noise is not None:
         write_arrays(file, "noise", noise.arrays())
     if valid is not None:
-        create_timelines(file, "flags", valid.shape, "u1", data=~valid, compression=1)
+        flags_in(file, valid.shape)[...] = ~valid
 
 
-def read_acquisition(file: h5py.File) -> tuple[Acquisition, NoiseModel | None]:
-    acquisition = Acquisition(
+def flags_in(file: h5py.File, shape: tuple[int, ...]) -> h5py.Dataset:
+    """The file's flags, which start as zeros."""
+    if "flags" not in file:
+        create_timelines(file, "flags", shape, "u1", compression=1)
+    return file["flags"]
+
+
+def read_acquisition(file: h5py.File, samples: slice = slice(None)) -> Acquisition:
+    arrays = {name: dataset[samples] for name, dataset in file["pointing"].items()}
+    return Acquisition(
         Settings.model_validate_json(file["settings"][()]),
-        Pointing(**read_arrays(file["pointing"]), **file["pointing"].attrs),  # type: ignore[arg-type]
+        Pointing(**arrays, **file["pointing"].attrs),
         Hardware.model_validate_json(file["hardware"][()]),
     )
-    noise = NoiseModel(**read_arrays(file["noise"])) if "noise" in file else None
-    return acquisition, noise
+
+
+def read_noise(group: h5py.Group) -> NoiseModel | None:
+    return NoiseModel(**read_arrays(group["noise"])) if "noise" in group else None

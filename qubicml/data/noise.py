@@ -133,6 +133,11 @@ class NoiseModel:
                 yield (plane, slice(first, first + rows)), out
 
 
+def stated_noise(acquisition: Acquisition) -> NoiseModel | None:
+    """What an observation with these settings states: none if it is to be estimated."""
+    return None if acquisition.settings.noise.estimate else NoiseModel.of(acquisition)
+
+
 def _red_noise(
     generator: np.random.Generator, samples: int, period: float, knee: float, slope: float
 ) -> NDArray:

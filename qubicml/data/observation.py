@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from qubicml.data.noise import NoiseModel
+from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.units import UNSEEN
@@ -40,8 +40,21 @@ class Observation:
         if (dead := dead_detectors(low, high)).any():
             valid = (np.ones(tod.shape, bool) if valid is None else valid) & ~dead
         valid = None if valid is None or valid.all() else valid
-        noise = None if acquisition.settings.noise.estimate else NoiseModel.of(acquisition)
-        return cls(acquisition, tod if valid is None else np.where(valid, tod, 0), valid, noise)
+        tod = tod if valid is None else np.where(valid, tod, 0)
+        return cls(acquisition, tod, valid, stated_noise(acquisition))
+
+    @classmethod
+    def of_scan(
+        cls, acquisition: Acquisition, valid: Any = None, noise: NoiseModel | None = None
+    ) -> Self:
+        """With timelines of zeros that take no memory, for what is set up before any data."""
+        tod = np.broadcast_to(np.float32(0), acquisition.tod_shape)
+        if valid is not None:
+            valid = np.asarray(valid, bool)
+            valid = (
+                valid if valid.shape == tod.shape[-1:] else _shaped(valid, tod.shape, "the masks")
+            )
+        return cls(acquisition, tod, valid, noise)
 
     @property
     def flagged(self) -> int:
@@ -49,13 +62,17 @@ class Observation:
         return 0 if self.valid is None else self.valid.size - int(np.count_nonzero(self.valid))
 
 
-def _shaped(values: NDArray, shape: tuple[int, int, int], what: str) -> NDArray:
+def require_shape(found: tuple[int, ...], shape: tuple[int, int, int], what: str) -> None:
     planes, detectors, samples = shape
-    if values.shape not in (shape, (planes * detectors, samples), (math.prod(shape),)):
+    if found not in (shape, (planes * detectors, samples), (math.prod(shape),)):
         raise InputError(
-            f"{what} have shape {values.shape}, but the settings and the pointing give "
+            f"{what} have shape {found}, but the settings and the pointing give "
             f"{planes} focal plane(s), {detectors} detectors and {samples} samples"
         )
+
+
+def _shaped(values: NDArray, shape: tuple[int, int, int], what: str) -> NDArray:
+    require_shape(values.shape, shape, what)
     return values.reshape(shape)
 
 

@@ -1,15 +1,14 @@
-"""Observation files, and the bare timelines that they are imported from."""
+"""Observation files."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-import torch
 from numpy.typing import DTypeLike, NDArray
 
 from qubicml.data.hdf5 import (
@@ -17,11 +16,12 @@ from qubicml.data.hdf5 import (
     creating,
     opening,
     read_acquisition,
+    read_noise,
     write_acquisition,
 )
 from qubicml.data.noise import NoiseModel
-from qubicml.data.observation import Observation, checked_floats
-from qubicml.errors import InputError, reading
+from qubicml.data.observation import Observation, checked_floats, require_shape
+from qubicml.errors import reading
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import TIMELINE_BYTES, require_memory
 
@@ -56,30 +56,45 @@ def write_observation(
         tod[...] = observation.tod
 
 
-def import_timelines(path: str | PathLike, acquisition: Acquisition) -> Observation:
-    """An observation from timelines in W: `.npy`, or HDF5 with `tod` and optional `flags`.
+def read_span(
+    tod: Any, flags: Any, shape: tuple[int, int, int], start: int, stop: int
+) -> tuple[NDArray, NDArray | None]:
+    """Some samples of timelines and flags that are on disk, in any of the shapes allowed."""
 
-    If the settings say nothing of the noise, it is left to be estimated from the timelines.
-    """
-    with reading(path, "timelines in HDF5 or .npy"):
-        observation = Observation.from_timelines(acquisition, *_read_timelines(Path(path)))
-    noise_given = "noise" in acquisition.settings.model_fields_set
-    return observation if noise_given else replace(observation, noise=None)
+    def span_of(stored: Any, what: str) -> NDArray:
+        require_shape(stored.shape, shape, what)
+        if stored.ndim == 1 and stop - start < shape[2]:
+            rows = range(0, stored.shape[0], shape[2])
+            values = np.array([stored[row + start : row + stop] for row in rows])
+        else:
+            values = stored[...] if stored.ndim == 1 else stored[..., start:stop]
+        return np.require(values, requirements="WE").reshape(*shape[:2], -1)
+
+    if flags is not None:
+        flags = flags[start:stop] if flags.shape == shape[2:] else span_of(flags, "the flags")
+    return checked_floats(span_of(tod, "the timelines")), flags
 
 
-def _read_timelines(path: Path) -> tuple[NDArray, NDArray | None]:
-    if path.suffix.lower() == ".npy":
-        return np.array(_that_fit(np.load(path, "r", allow_pickle=False))), None
-    with h5py.File(path) as file:
-        if "tod" not in file:
-            raise InputError(f"there is no dataset 'tod' among {sorted(file)}")
-        return _that_fit(file["tod"])[()], file["flags"][()] if "flags" in file else None
+class ObservationFile:
+    """Reads any stretch of a file, and keeps neither its pointing nor its timelines."""
 
+    def __init__(self, path: str | PathLike) -> None:
+        self.path = path
+        with opening(path, "observation", VERSION) as file:
+            self.seed = int(file.attrs["noise_seed"]) if "noise_seed" in file.attrs else None
+            self.noise = read_noise(file)
+            planes, detectors, _ = read_acquisition(file, slice(1)).tod_shape
+            self.tod_shape = planes, detectors, len(file["pointing/time"])
+            require_shape(file["tod"].shape, self.tod_shape, "the timelines")
 
-def _that_fit(stored: Any) -> Any:
-    advice = "`qubicml reconstruct` (reconstruct_file) reads an observation of any length in parts"
-    require_memory(stored.size * TIMELINE_BYTES, advice)
-    return stored
+    def acquisition(self, start: int, stop: int) -> Acquisition:
+        with opening(self.path, "observation", VERSION) as file:
+            return read_acquisition(file, slice(start, stop))
+
+    def read(self, start: int, stop: int) -> tuple[NDArray, NDArray | None]:
+        """The timelines and the flags of these samples."""
+        with opening(self.path, "observation", VERSION) as file:
+            return read_span(file["tod"], file.get("flags"), self.tod_shape, start, stop)
 
 
 @dataclass(frozen=True)
@@ -90,34 +105,23 @@ class StoredObservation:
     acquisition: Acquisition
     noise: NoiseModel | None
     seed: int | None
-    precision: torch.dtype
-
-    def read(self, start: int, stop: int) -> tuple[NDArray, NDArray | None]:
-        """The timelines and the flags of these samples."""
-        with opening(self.path, "observation", VERSION) as file:
-            # A whole read takes any shape, which `from_timelines` then judges.
-            whole = (start, stop) == (0, len(self.acquisition.pointing))
-            if not whole and file["tod"].shape != self.acquisition.tod_shape:
-                raise InputError(f"its timelines are not of shape {self.acquisition.tod_shape}")
-            part = () if whole else np.s_[..., start:stop]
-            tod = _that_fit(file["tod"]) if whole else file["tod"]
-            flags = file["flags"][part] if "flags" in file else None
-            return checked_floats(tod[part]), flags
+    read: Callable[[int, int], tuple[NDArray, NDArray | None]]
 
     def load(self) -> Observation:
-        acquisition, samples = self.acquisition, len(self.acquisition.pointing)
-        timelines = self.read(0, samples)
+        shape = self.acquisition.tod_shape
+        advice = "`qubicml reconstruct` and a Dataset read an observation of any length in chunks"
+        require_memory(math.prod(shape) * TIMELINE_BYTES, advice)
+        timelines = self.read(0, shape[2])
         # The timelines are checked again, since users edit them in place.
         with reading(self.path, "an observation"):
-            observation = Observation.from_timelines(acquisition, *timelines)
+            observation = Observation.from_timelines(self.acquisition, *timelines)
         return replace(observation, noise=self.noise, seed=self.seed)
 
 
 def open_observation(path: str | PathLike) -> StoredObservation:
-    with opening(path, "observation", VERSION) as file:
-        seed = int(file.attrs["noise_seed"]) if "noise_seed" in file.attrs else None
-        precision = torch.float32 if file["tod"].dtype.itemsize == 4 else torch.float64
-        return StoredObservation(path, *read_acquisition(file), seed, precision)
+    file = ObservationFile(path)
+    acquisition = file.acquisition(0, file.tod_shape[2])
+    return StoredObservation(path, acquisition, file.noise, file.seed, file.read)
 
 
 def read_observation(path: str | PathLike) -> Observation:

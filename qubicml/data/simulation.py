@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from operators.core.spaces import SkySpace
 from operators.instrument.smoothing import PeakGaussian
-from qubicml.data.noise import NoiseModel
+from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
@@ -29,11 +29,9 @@ def observe(
     sub-band. `presmoothed` says that it already holds the peak's Gaussian G.
     """
     tod = signal(acquisition, sub_band_skies(acquisition, sky, presmoothed))
-    noise, seed = NoiseModel.of(acquisition), noise_seed(acquisition, noiseless, seed)
-    if seed is not None:
-        tod += noise.draw(acquisition, seed)
-    stated = None if acquisition.settings.noise.estimate else noise
-    return Observation(acquisition, tod, noise=stated, seed=seed)
+    if (seed := noise_seed(acquisition, noiseless, seed)) is not None:
+        tod += NoiseModel.of(acquisition).draw(acquisition, seed)
+    return Observation(acquisition, tod, noise=stated_noise(acquisition), seed=seed)
 
 
 def noise_seed(acquisition: Acquisition, noiseless: bool, seed: int | None) -> int | None:

@@ -52,10 +52,14 @@ def sky_table(
 
 
 def write_tables(
-    path: str | PathLike, tables: Sequence[fits.BinTableHDU], overwrite: bool, **keys: Any
+    path: str | PathLike,
+    tables: Sequence[fits.BinTableHDU],
+    overwrite: bool,
+    image: NDArray | None = None,
+    **keys: Any,
 ) -> None:
-    """`keys` go in the primary header."""
-    primary = fits.PrimaryHDU()
+    """`image` and `keys` go in the primary HDU."""
+    primary = fits.PrimaryHDU(image)
     primary.header.update(keys)
     with replacing(path, overwrite) as temporary:
         fits.HDUList([primary, *tables]).writeto(temporary)

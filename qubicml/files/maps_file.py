@@ -2,7 +2,9 @@
 
 from itertools import combinations, pairwise
 from os import PathLike
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 from astropy.io import fits
@@ -18,8 +20,39 @@ FORMAT, VERSION = "qubicml maps", 1
 
 
 def write_maps(path: str | PathLike, maps: Maps, overwrite: bool = False) -> None:
-    tables = [_table(maps, band) for band in range(len(maps.bands))]
-    write_tables(path, tables, overwrite, FORMAT=FORMAT, FORMVER=VERSION, NBANDS=len(maps.bands))
+    _write(path, maps, [_table(maps, band) for band in range(len(maps.bands))], overwrite)
+
+
+def split_paths(path: str | PathLike, split: str) -> list[Path]:
+    """Beside `maps.fits`: maps.SPLIT_1.fits, maps.SPLIT_2.fits and maps.SPLIT_null.fits."""
+    stem, dot, ending = Path(path).name.partition(".fit")
+    names = (f"{stem}.{split}_{part}{dot}{ending}" for part in (1, 2, "null"))
+    return [Path(path).with_name(name) for name in names]
+
+
+def write_splits(path: str | PathLike, maps: Maps, overwrite: bool = False) -> None:
+    """The halves and the null map of each split, each as a file of maps beside `path`."""
+    for name, split in maps.splits.items():
+        first, second, null = split_paths(path, name)
+        write_maps(first, split.first, overwrite)
+        write_maps(second, split.second, overwrite)
+        tables = [_table(split.null, band) for band in range(len(maps.bands))]
+        for table, values in zip(tables, split.chi_squared, strict=True):
+            for stokes, value in zip("IQU", values[np.isfinite(values)], strict=False):
+                table.header[f"NULL_{stokes}"] = value, "mean of (null/sigma)^2 on the patch"
+        _write(null, split.null, tables, overwrite)
+
+
+def _write(path: str | PathLike, maps: Maps, tables: list, overwrite: bool) -> None:
+    """The primary image is the reduced χ² of each (file, focal plane, detector)."""
+    goodness = maps.chi_squared
+    by_detector = list(goodness.by_detector.values())
+    image = np.full((len(by_detector), *np.max([x.shape for x in by_detector], 0)), np.nan, "f4")
+    keys = dict(FORMAT=FORMAT, FORMVER=VERSION, NBANDS=len(tables), CHI2=goodness.reduced)
+    for number, (name, value) in enumerate(goodness.by_file.items()):
+        image[number, :, : by_detector[number].shape[1]] = by_detector[number]
+        keys |= {f"OBS{number}": quote(Path(name).name, " "), f"X2_{number}": value}
+    write_tables(path, tables, overwrite, image, **keys)
 
 
 class StoredMaps(NamedTuple):
@@ -31,6 +64,9 @@ class StoredMaps(NamedTuple):
     sigma: NDArray
     coverage: NDArray
     shrunk: bool
+    status: str
+    #: For each map, and None in a file from release 0.2.0.
+    chi_squared: list[float] | None
 
 
 def read_maps(path: str | PathLike) -> StoredMaps:
@@ -45,7 +81,9 @@ def read_maps(path: str | PathLike) -> StoredMaps:
         columns, headers = [read_columns(x, names) for x in tables], [x.header for x in tables]
     sky, sigma, coverage = np.split(np.array(columns), [3, 6], 1)
     frequencies, first = [header["FREQ"] for header in headers], headers[0]
-    return StoredMaps(first["NSIDE"], frequencies, sky, sigma, coverage[:, 0], "TFT0" in first)
+    goodness = [header["CHI2"] for header in headers] if "CHI2" in first else None
+    about = "TFT0" in first, first["STATUS"], goodness
+    return StoredMaps(first["NSIDE"], frequencies, sky, sigma, coverage[:, 0], *about)
 
 
 def _columns(maps: Maps, band: int) -> list[Column]:
@@ -82,6 +120,7 @@ def _table(maps: Maps, band: int) -> fits.BinTableHDU:
         TO_UKRJ=(about.to_uk_rj, "uK_CMB to uK_RJ, for a flat spectrum"),
         METHOD=maps.method,
         STATUS=str(maps.status),
+        CHI2=(maps.chi_squared_of(band), "reduced chi-squared of its timelines"),
         PASSES=(maps.passes, "passes over the samples for the map"),
     )
     if maps.transfer is not None:

@@ -1,18 +1,17 @@
 """The sky of a blind fit: the maps that best explain given timelines."""
 
 from collections.abc import Callable
-from itertools import islice
-from typing import cast
 
 import numpy as np
 import torch
 from ducc0.healpix import Healpix_Base
 from torch import Tensor
 
-from inverses.projection import ProjectionInverse
-from inverses.solvers.conjugate import ErrorEstimate, conjugate_gradients
+from inverses.solvers.conjugate_gradient import Iteration, solve_until
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.normal import Prior
+from inverses.solvers.two_level import TwoLevel
 from operators.core.base import Operator
-from operators.core.sequential import Sequential
 from qubicml.fitting.model import Model, inner
 from qubicml.instrument.acquisition import Acquisition
 
@@ -33,14 +32,15 @@ class FreeSky:
         self, acquisition: Acquisition, weights: Operator, power: float, margin: bool
     ) -> None:
         self.weights = weights
-        inverse = cast(Sequential, acquisition.operator().inverse(weights=weights))
-        self._inverse = cast(ProjectionInverse, inverse["P"])
-        graph = self._inverse.graph
+        graph = MapEquations(chain := acquisition.operator(), weights)
         depths = graph.data_blocks.diagonal(dim1=-2, dim2=-1)
         self._damping = min(
             DAMPING_IN_SIGNAL * depths.sum().item() / power, DAMPING_IN_DEPTH * depths.max().item()
         )
-        graph.prior_weights = torch.full(graph.space.shape, self._damping, dtype=torch.float64)
+        prior = Prior(0.0, self._damping**-0.5)
+        self._two_level = TwoLevel(
+            MapEquations(chain, weights, prior, stored={"blocks": graph.data_blocks})
+        )
         self.pixels = seen = graph.space.pixel_numbers
         if margin:
             around = Healpix_Base(graph.space.nside, "RING").neighbors(seen)
@@ -49,8 +49,8 @@ class FreeSky:
         self.unknowns = round((depths / (depths + self._damping)).sum().item())
 
     def _precondition(self, residual: Tensor) -> Tensor:
-        seen = self._inverse.graph.space.axes["pixel"]
-        within = self._inverse.precondition(residual[..., :seen])
+        seen = self._two_level.input_space.axes["pixel"]
+        within = self._two_level(residual[..., :seen])
         return torch.cat([within, residual[..., seen:] / self._damping], dim=-1)
 
     def solve(
@@ -65,13 +65,12 @@ class FreeSky:
             size = sky.abs().max()
             return model.adjoint(self.weights(model(sky / size))) * size + damping * sky
 
-        steps = conjugate_gradients(normal, self._precondition, 0 * projected, projected)
-        estimate = ErrorEstimate()
-        for passes, step in enumerate(islice(steps, MAX_PASSES)):
-            chi_squared, error = chi_squared - step.gain, estimate(step)
-            if passes >= LEAST_PASSES and error <= allowed(chi_squared):
-                break
-        return step.solution, error
+        def stop(run: Iteration) -> bool:
+            enough = run.error() <= allowed(chi_squared - sum(run.gains))
+            return (len(run.alphas) >= LEAST_PASSES and enough) or len(run.rhos) >= MAX_PASSES
+
+        run = solve_until(normal, self._precondition, projected, stop)
+        return run.solution, run.error()
 
 
 def symmetries(sky: Tensor) -> Tensor:

@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from scipy import linalg
 from torch import Tensor
 
-from inverses.solvers.covariance import solve_to_share
+from inverses.solvers.conjugate_gradient import solve_to_share
+from qubicml.data.dataset import Dataset
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
 from qubicml.fitting.model import Jacobian, Model
 from qubicml.fitting.null_space import covariance_root
 from qubicml.fitting.parameters import Layout, Parameter
 from qubicml.fitting.result import Fit
+from qubicml.mapmaking.map_maker import MapMaker
 from qubicml.mapmaking.maps import Maps
 from qubicml.mapmaking.network import Network
-from qubicml.mapmaking.reconstruction import network_for, reconstruct
 
 # The share of a map's square, weighted by HᵀWH, that its solve may miss.
 SOLVE_ERROR = 2e-4
@@ -45,12 +46,13 @@ class MapErrors:
         maps: Maps | None = None,
         probes: int = 64,
     ) -> None:
-        observation = fit.apply(observation)
-        self.network = (network or network_for(observation)).suited_to(observation)[0]
-        self.maps = maps or reconstruct(observation, network=self.network)
+        dataset = Dataset.of(observation).with_acquisitions(fit.apply)
+        maker = network.map_maker if isinstance(network, Network) else network or MapMaker(dataset)
+        self.network, dataset = maker.suited_to(dataset)
+        self.maps = maps or self.network.maps_of([dataset])[0]
         self.fit, self.probes = fit, probes
 
-        acquisition, graph = self.network.acquisition, self.network.graph
+        acquisition, graph = self.network.dataset.chunks[0].acquisition, self.network.equations
         scopes: dict[int, Any] = {acquisition.tod_shape[0]: "plane", 1: None}
         self._layout = layout = Layout(
             acquisition,
@@ -70,10 +72,10 @@ class MapErrors:
 
     @torch.no_grad()
     def _map_of(self, timelines: Tensor) -> NDArray:
-        graph = self.network.graph
-        size = timelines.abs().max().item() / graph.white.sigma.min().item() or 1.0
-        projected = graph.observe.adjoint(graph.weights(timelines / size)).double() * size
-        sky, _ = solve_to_share(graph, self.network.unmixing.precondition, projected, SOLVE_ERROR)
+        graph = self.network.equations
+        size = timelines.abs().max().item() / graph.term.white.sigma.min().item() or 1.0
+        projected = graph.observe.adjoint(graph.term.weights(timelines / size)).double() * size
+        sky, _ = solve_to_share(graph, self.network.unmixing.preconditioner, projected, SOLVE_ERROR)
         return graph.by_map(sky).numpy()
 
     @cached_property
@@ -129,7 +131,9 @@ class MapErrors:
         """
         timelines = self._jacobian(self._root @ generator.standard_normal(len(self._root)))
         if noise:
-            drawn = self.network.noise.draw(self.network.acquisition, generator)
+            drawn = self.network.dataset.chunks[0].noise.draw(
+                self.network.dataset.chunks[0].acquisition, generator
+            )
             timelines += torch.from_numpy(drawn).reshape(timelines.shape)
         return self.maps.where_solved(self._map_of(timelines))
 
@@ -141,7 +145,7 @@ class MapErrors:
             "calibration": self.calibration,
             "total": self.total,
         }
-        width, stokes = max(map(len, rows)), self.network.graph.space.stokes
+        width, stokes = max(map(len, rows)), self.network.equations.space.stokes
         heads = [f"{s} {band.frequency_ghz:.0f} GHz" for band in self.maps.bands for s in stokes]
         lines = ["µK".ljust(width) + "".join(f"{head:>11}" for head in heads)]
         for name, sigma in rows.items():

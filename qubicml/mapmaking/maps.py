@@ -1,23 +1,31 @@
 """Reconstructed maps, with their coverage and noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inverses.projection import ProjectionInverse
-from inverses.solvers.conjugate import Solution, Status
+from inverses.solvers.covariance import PixelCovariance
+from inverses.solvers.map_equations import MapEquations, well_covered
 from inverses.solvers.normal import PATCH_SHARE
-from qubicml.data.noise import NoiseModel
+from inverses.solvers.solution import Solution, Status
 from qubicml.errors import InputError
-from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.bands import MapBand
+from qubicml.mapmaking.goodness import ChiSquared
 from qubicml.mapmaking.transfer import TransferFunction
 from qubicml.units import UNSEEN
 
 EDGE_SHARE = 0.2
+
+
+def require_patch(equations: MapEquations) -> None:
+    if not equations.patch.any():
+        raise InputError(
+            "no deep pixel is seen at enough angles to tell I, Q and U apart: "
+            "the plate must turn, or the sky be 'I'"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,42 +45,59 @@ class Maps:
     coverage_seen: NDArray  # (map, pixel)
     covariance_seen: NDArray  # (group, pixel, m, m), for groups of maps that share timelines
     noise_passes: int
+    #: Of the timelines about the unbiased map.
+    chi_squared: ChiSquared
     transfer: TransferFunction | None = None
+    splits: dict[str, "Split"] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls,
         solution: Solution,
-        inverse: ProjectionInverse,
-        acquisition: Acquisition,
-        noise: NoiseModel,
-        method: str,
-        transfer: TransferFunction | None = None,
+        equations: MapEquations,
+        covariance: PixelCovariance,
+        chi_squared: ChiSquared,
+        bands: list[MapBand],
+        noisy: bool = True,
     ) -> Self:
-        """A solution on the pixels of `inverse`, with their coverage and noise."""
-        graph = inverse.graph
-        if not graph.patch.any():
-            raise InputError(
-                "no deep pixel is seen at enough angles to tell I, Q and U apart: "
-                "the plate must turn, or the sky be 'I'"
-            )
+        """A solution of the equations, which is a failure if it does not fit its timelines."""
+        if solution.status is Status.CONVERGED and chi_squared.misfits:
+            solution = replace(solution, status=Status.MISFIT)
         return cls(
-            nside=graph.space.nside,
-            bands=acquisition.map_bands(),
-            method=method,
+            nside=equations.space.nside,
+            bands=bands,
+            method="network, unbiased",
             solution=solution,
-            pixels=graph.space.pixel_numbers,
-            sky_seen=graph.by_map(solution.sky).numpy(),
-            solved_seen=graph.solved.numpy(),
-            coverage_seen=graph.coverage * acquisition.pointing.period,
-            covariance_seen=inverse.covariance.blocks.numpy() * noise.sigma.any(),
-            noise_passes=inverse.covariance.passes,
-            transfer=transfer,
+            pixels=equations.space.pixel_numbers,
+            sky_seen=equations.by_map(solution.sky).numpy(),
+            solved_seen=equations.solved.numpy(),
+            coverage_seen=equations.coverage,
+            covariance_seen=covariance.blocks.numpy() * noisy,
+            noise_passes=covariance.passes,
+            chi_squared=chi_squared,
         )
+
+    def chi_squared_of(self, band: int) -> float:
+        """The reduced χ² of the focal planes that one map came from."""
+        groups = len(self.covariance_seen)
+        return self.chi_squared.of_planes(slice(band * groups // len(self.bands), None, groups))
 
     @property
     def status(self) -> Status:
         return self.solution.status
+
+    @property
+    def failure(self) -> str:
+        """Why the maps cannot be trusted, as words that follow their name; or nothing."""
+        if self.status is Status.MISFIT:
+            worst = self.chi_squared.misfits
+            more = f" and {len(worst) - 1} more" * (len(worst) > 1)
+            return (
+                f"does not fit the timelines of {worst[0]}{more} (reduced χ² "
+                f"{self.chi_squared.by_file[worst[0]]:.4g}), so its σ is too small: check their "
+                "noise, flags, pointing and instrument"
+            )
+        return f"is not converged: the solve {self.status}" if self.solution.failed else ""
 
     @property
     def frequencies(self) -> list[float]:
@@ -139,7 +164,7 @@ class Maps:
         return self.whole_sky((self.coverage_seen > 0) & ~self.solved_seen, False)
 
     def _deeper_than(self, share: float) -> NDArray:
-        deep = self.coverage_seen > share * self.coverage_seen.max(-1, keepdims=True)
+        deep = well_covered(self.coverage_seen, share)
         return self.whole_sky(deep & self.solved_seen, False)
 
     @property
@@ -151,6 +176,47 @@ class Maps:
     def edge(self) -> NDArray:
         """(map, pixel): coverage from 0.1 to 0.2 of its peak."""
         return self.patch & ~self._deeper_than(EDGE_SHARE)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The maps of two halves of the data, whose noise is independent."""
+
+    first: Maps
+    second: Maps
+
+    @cached_property
+    def null(self) -> Maps:
+        """Half their difference, in which the sky cancels, with the noise that it should hold."""
+        first, second = self.first, self.second
+        worse = max(first, second, key=lambda maps: (maps.solution.failed, maps.passes))
+        return replace(
+            worse,
+            method="null map",
+            sky_seen=(first.sky_seen - second.sky_seen) / 2,
+            solved_seen=first.solved_seen & second.solved_seen,
+            coverage_seen=2 * np.minimum(first.coverage_seen, second.coverage_seen),
+            covariance_seen=(first.covariance_seen + second.covariance_seen) / 4,
+            chi_squared=first.chi_squared + second.chi_squared,
+        )
+
+    @property
+    def chi_squared(self) -> NDArray:
+        """The mean of (null/σ)² on its patch, as (map, stokes): one if it holds only that noise.
+
+        It is NaN where the halves share no pixel, or the data state no noise.
+        """
+        null = self.null
+        inside = null.patch[:, None, null.pixels] & (null.sigma[..., null.pixels] > 0)
+        pulls = null.sky_seen / np.where(inside, null.sigma[..., null.pixels], np.inf)
+        return np.square(pulls).sum(-1) / np.where(inside.any(-1), inside.sum(-1), np.nan)
+
+    def __str__(self) -> str:
+        rows = zip(self.null.frequencies, self.chi_squared, strict=True)
+        return "; ".join(
+            f"{frequency:.0f} GHz " + ", ".join(map("{} {:.3g}".format, "IQU", values))
+            for frequency, values in rows
+        )
 
 
 def rms_error(sky: Any, truth: Any, region: NDArray) -> NDArray:

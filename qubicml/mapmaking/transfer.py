@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inverses.graph import CoObservationGraph
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.normal import Data
 from operators.core.harmonics import Harmonics
 
 BINS = 6
@@ -35,26 +36,22 @@ class TransferFunction:
 
 
 @torch.no_grad()
-def measure_transfer(
-    graph: CoObservationGraph, method: Callable[[Tensor], Tensor]
-) -> TransferFunction:
+def measure_transfer(equations: MapEquations, method: Callable[[Data], Tensor]) -> TransferFunction:
     """Pass noiseless skies of pure T, E and B through `method`, and compare them on the patch.
 
-    `method` takes timelines to a sky on the graph's pixels. Each sky is white, and the same in
+    `method` takes timelines to a sky on the pixels seen. Each sky is white, and the same in
     every map.
     """
-    harmonics, stokes = Harmonics(graph.space), len(graph.space.stokes)
+    harmonics, stokes = Harmonics(equations.space), len(equations.space.stokes)
     edges = np.unique(np.linspace(2, harmonics.lmax + 1, BINS + 1).astype(int))
-    taper = (graph.depth.sqrt() * graph.patch).numpy()
+    taper = (equations.depth.sqrt() * equations.patch).numpy()
     white = harmonics.white_alm(stokes, np.random.default_rng(0)) * np.sqrt(harmonics.pixel_area)
     values = np.zeros((stokes, len(edges) - 1))
     for row, only in enumerate(np.eye(stokes)):
         sky = harmonics.synthesise(white * only[:, None])
-        timelines = graph.observe(
-            torch.from_numpy(sky).expand(graph.space.shape).to(graph.precision)
-        )
+        timelines = equations.observed(torch.from_numpy(sky).expand(equations.space.shape))
         kept, given = np.zeros((2, harmonics.lmax + 1))
-        for output, window in zip(graph.by_map(method(timelines)).numpy(), taper, strict=True):
+        for output, window in zip(equations.by_map(method(timelines)).numpy(), taper, strict=True):
             before, after = harmonics.analyse(sky * window), harmonics.analyse(output * window)
             kept += harmonics.cross_spectra(before, after)[row]
             given += harmonics.cross_spectra(before, before)[row]

@@ -58,29 +58,30 @@ class Ledger:
             for file in set(files) - set(self.stages.get(name, {}).get("outputs", ())):
                 require_writable(self.folder / file, self.overwrite)
 
-    def stage(self, name: str, inputs: Any, outputs: list[str], make: Callable[[str], Any]) -> Any:
-        """What `make` returned, now or when it last had these `inputs` and wrote these files.
+    def _written(self, outputs: list[str]) -> dict[str, Any]:
+        paths = {file: self.folder / file for file in outputs}
+        return {file: path.is_file() and digest(path) for file, path in paths.items()}
 
-        `inputs` are JSON, in which a path stands for its contents. `make` is given their hash.
+    def begin(self, name: str, inputs: Any, outputs: list[str]) -> str | None:
+        """The hash of a stage's `inputs`; or None if it last had these, and its files are as it
+        wrote them. `inputs` are JSON, in which a path stands for its contents.
         """
         text = json.dumps([self.about["versions"]["qubicml"], inputs], default=digest)
         fingerprint, known = hashlib.sha256(text.encode()).hexdigest(), self.stages.get(name, {})
-
-        def written() -> dict[str, Any]:
-            paths = {file: self.folder / file for file in outputs}
-            return {file: path.is_file() and digest(path) for file, path in paths.items()}
-
-        if known.get("inputs") == fingerprint and known["outputs"] == written():
+        if known.get("inputs") == fingerprint and known["outputs"] == self._written(outputs):
             self.announce(name, "is up to date")
-            return known["details"]
+            return None
         self.stages[name] = {"outputs": dict.fromkeys(outputs)}
         self._save()
         self.announce(name, "")
-        started, details = time.monotonic(), make(fingerprint)
-        seconds = round(time.monotonic() - started, 1)
+        self._started = time.monotonic()
+        return fingerprint
+
+    def end(self, name: str, fingerprint: str, details: Any) -> None:
+        seconds = round(time.monotonic() - self._started, 1)
+        outputs = self._written(list(self.stages[name]["outputs"]))
         self.stages[name] = dict(
-            inputs=fingerprint, outputs=written(), seconds=seconds, details=details
+            inputs=fingerprint, outputs=outputs, seconds=seconds, details=details
         )
         self._save()
         self.announce(name, f"took {seconds:.0f} s")
-        return details

@@ -34,7 +34,7 @@ class FinishedRun(Protocol):
     @property
     def fit(self) -> Any: ...
     @property
-    def observation(self) -> Any: ...
+    def acquisition(self) -> Any: ...
     @property
     def halves(self) -> NDArray: ...
     @property
@@ -82,7 +82,7 @@ def report(run: FinishedRun) -> str:
         "likelihood": figures.likelihood(result, run.chosen.r if run.simulated else None),
     }
     if fit and any(estimate.value.size > 2 for estimate in fit.estimates.values()):
-        drawn["detectors"] = plot_focal_plane(fit, run.observation.acquisition)
+        drawn["detectors"] = plot_focal_plane(fit, run.acquisition)
     template = (files("qubicml.pipeline") / "report.html").read_text("utf-8")
     return (
         Environment(autoescape=True, undefined=StrictUndefined)

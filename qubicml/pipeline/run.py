@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -14,11 +15,13 @@ from numpy.typing import NDArray
 import cmbclean
 import qubicml
 from qubicml.atomic import TEMPORARY
+from qubicml.data.observation_file import ObservationFile
 from qubicml.errors import InputError
 from qubicml.files.healpix_fits import write_skies
 from qubicml.instrument.calibration_files import load_hardware
 from qubicml.pipeline.ledger import Ledger, write_text
 from qubicml.pipeline.simulating import simulate
+from qubicml.ranks import world
 from qubicml.settings import Settings
 from qubicml.spectra.analysis import BASELINES, require_bins
 from qubicml.spectra.bandpowers import SPECTRA
@@ -34,6 +37,8 @@ OUTPUTS = {
     "spectra": ["result.json"],
     "report": ["report.html"],
 }
+# The stages that pass over the samples, which all ranks share. The first does the others alone.
+SHARED = ("simulation", "calibration", "maps", "noise")
 DRAWS = 200
 
 
@@ -43,45 +48,63 @@ def run(
     overwrite: bool = False,
     device: str = "cpu",
     announce: Callable[[str, str], None] = lambda stage, outcome: None,
+    memory_gib: float | None = None,
 ) -> dict[str, Any]:
     """Do each stage that is not up to date in `folder`, and return what `result.json` holds.
 
     `announce` is called with a stage's name as it starts, and with its outcome as it ends.
+    Under MPI, call it on all ranks.
     """
     seeds = {name: getattr(settings, name).seed for name in ("scan", "noise")}
     settings = settings.replace(
         **{name: {"seed": settings.run.seed} for name, seed in seeds.items() if seed is None}
     )
     folder, chosen = Path(folder), settings.run
-    stored = chosen.observation and qubicml.open_observation(chosen.observation)
+    stored = qubicml.Dataset(chosen.observations, memory_gib) if chosen.observation else None
     observed = stored.acquisition.settings if stored else settings
     require_cleanable(observed, chosen.external)
     require_bins(observed.sky.nside, chosen.ell_min, chosen.bin_width)
     if any((band.map is None) != (chosen.observation is None) for band in chosen.external):
         raise InputError("an external band needs a map with run.observation, and none without it")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".lock", blocking=False):
+    with ExitStack() as held:
+        ledger = None
+
+        def open_ledger() -> None:
+            nonlocal ledger
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(FileLock(folder / ".lock", blocking=False))
+            except Timeout:
+                raise InputError(f"another run is at work in {folder}") from None
             for left_by_a_kill in folder.glob(TEMPORARY):
                 left_by_a_kill.unlink()
             ledger = Ledger(folder, settings.model_dump(mode="json"), overwrite, announce)
-            Run(settings, observed, ledger, device).complete()
-    except Timeout:
-        raise InputError(f"another run is at work in {folder}") from None
+
+        world().on_leader(open_ledger)
+        Run(settings, observed, folder, device, memory_gib).complete(cast(Ledger, ledger))
     return json.loads((folder / "result.json").read_text("utf-8"))
 
 
 class Run:
-    """`observed` are the settings that the observation was made with."""
+    """`observed` are the settings that the first observation was made with."""
 
-    def __init__(self, settings: Settings, observed: Settings, ledger: Ledger, device: str) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        observed: Settings,
+        folder: Path,
+        device: str,
+        memory_gib: float | None,
+    ) -> None:
         self.settings, self.observed, self.chosen = settings, observed, settings.run
-        self.ledger, self.folder, self.device = ledger, ledger.folder, device
+        self.folder, self.device, self.memory_gib = folder, device, memory_gib
         self.simulated = self.chosen.observation is None
-        self.observation_file = self.chosen.observation or self.folder / "observation.h5"
+        self.observation_files = list(self.chosen.observations) or [folder / "observation.h5"]
         self.details: dict[str, Any] = {}
+        self.ranks = world()
 
-    def complete(self) -> None:
+    def complete(self, ledger: Ledger) -> None:
+        """Only the first rank has the `ledger`."""
         chosen, given = self.chosen, self.settings.model_dump(mode="json")
 
         def keys(*names: str) -> dict[str, Any]:
@@ -90,14 +113,14 @@ class Run:
         def files(*stages: str) -> list[Path]:
             return [self.folder / name for stage in stages for name in OUTPUTS[stage]]
 
-        data = [self.observation_file, *(files("calibration") if chosen.fit else [])]
+        data = [*self.observation_files, *(files("calibration") if chosen.fit else [])]
         truth = files("simulation")[1:] if self.simulated else []
         external = [band.map for band in chosen.external], keys("external"), truth
         sky = keys("seed", "r", "pysm", "dust_index_scatter", "detector_scatter", "external")
         hardware = self.simulated and load_hardware(self.settings).model_dump_json()
         inputs = {
             "simulation": [given | {"run": sky, "solver": None}, hardware],
-            "calibration": [self.observation_file, keys("fit")],
+            "calibration": [*self.observation_files, keys("fit")],
             "maps": [data, self.solver.model_dump()],
             "noise": [
                 data,
@@ -115,9 +138,18 @@ class Run:
         }
         skipped = {"simulation": not self.simulated, "calibration": not chosen.fit}
         outputs = {name: made for name, made in OUTPUTS.items() if not skipped.get(name)}
-        self.ledger.claim(outputs)
-        for name, made in outputs.items():
-            self.details[name] = self.ledger.stage(name, inputs[name], made, getattr(self, name))
+        alone = self.ranks.on_leader
+        alone(lambda: ledger.claim(outputs))
+
+        def do(name: str) -> Any:
+            if fingerprint := alone(lambda: ledger.begin(name, inputs[name], outputs[name])):
+                stage = partial(getattr(self, name), fingerprint)
+                details = stage() if name in SHARED else alone(stage)
+                alone(lambda: ledger.end(name, fingerprint, details))
+            return alone(lambda: ledger.stages[name]["details"])
+
+        for name in outputs:
+            self.details[name] = do(name)
 
     @property
     def solver(self) -> Any:
@@ -129,10 +161,14 @@ class Run:
         return qubicml.read_fit(self.folder / "fit.json") if self.chosen.fit else None
 
     @cached_property
-    def observation(self) -> qubicml.Observation:
+    def dataset(self) -> qubicml.Dataset:
         """With the fitted instrument."""
-        observation, fit = qubicml.read_observation(self.observation_file), self.fit
-        return fit.apply(observation) if fit else observation
+        dataset, fit = qubicml.Dataset(self.observation_files, self.memory_gib), self.fit
+        return dataset.with_acquisitions(fit.apply) if fit else dataset
+
+    @property
+    def acquisition(self) -> qubicml.Acquisition:
+        return ObservationFile(self.observation_files[0]).acquisition(0, 1)
 
     @cached_property
     def source(self) -> cmbclean.FastSource:
@@ -164,48 +200,51 @@ class Run:
         return whole[:, self.source.patch.pixels]
 
     def simulation(self, fingerprint: str) -> None:
-        simulate(self.settings, self.observation_file, self.folder / "truth.fits")
+        simulate(
+            self.settings, self.observation_files[0], self.folder / "truth.fits", self.memory_gib
+        )
 
     def calibration(self, fingerprint: str) -> None:
-        fit = qubicml.calibrate(qubicml.read_observation(self.observation_file), self.chosen.fit)
+        fit = qubicml.calibrate(
+            qubicml.read_observation(self.observation_files[0]), self.chosen.fit
+        )
         if not fit.converged:
             raise qubicml.ConvergenceError("the fit did not converge: try `qubicml calibrate`")
-        qubicml.write_fit(self.folder / "fit.json", fit, overwrite=True)
+        self.ranks.on_leader(lambda: qubicml.write_fit(self.folder / "fit.json", fit, True))
 
     def maps(self, fingerprint: str) -> dict[str, Any]:
-        network = qubicml.network_for(self.observation)
-        if not network.noise.sigma.any():
+        if not self.dataset.noisy:
             raise InputError("the noise is zero, so there is nothing to weigh the bands by")
-        network.solver = self.solver
-        maps = network.reconstruct(self.observation)
+        maker, path = qubicml.MapMaker(self.dataset, solver=self.solver), self.folder / "maps.fits"
+        maps = maker.reconstruct()
+        self.ranks.on_leader(lambda: qubicml.write_maps(path, maps, overwrite=True))
         if maps.solution.failed:
-            raise qubicml.ConvergenceError(f"the solve {maps.solution}: raise solver.max_passes")
-        qubicml.write_maps(self.folder / "maps.fits", maps, overwrite=True)
-        qubicml.save_network(self.folder / "network.h5", network, overwrite=True)
-        return {"solution": str(maps.solution), "history": maps.history}
+            raise qubicml.ConvergenceError(f"{path} {maps.failure}")
+        qubicml.save_network(self.folder / "network.h5", maker, overwrite=True)
+        summary = f"{maps.solution}; reduced χ² {maps.chi_squared.reduced:.4g}"
+        return {"solution": summary, "history": maps.history}
 
     def noise(self, fingerprint: str) -> None:
-        chosen, observation = self.chosen, self.observation
-        network = qubicml.load_network(self.folder / "network.h5")
-        network.solver = self.solver
+        chosen, folder = self.chosen, self.folder
+        maker = qubicml.load_network(folder / "network.h5", dataset=self.dataset)
+        maker.solver = self.solver
         # A simulated sky is made of pixels already; a real one is averaged over them.
-        windowed = observation.seed is None and not self.simulated
-        patch = cmbclean.Patch.of(
-            network.acquisition,
-            qubicml.read_maps(self.folder / "maps.fits"),
+        windowed = self.dataset.members[0].seed is None and not self.simulated
+        patch = qubicml.Patch.of(
+            maker.acquisition,
+            qubicml.read_maps(folder / "maps.fits"),
             chosen.external,
             windowed if chosen.pixel_window is None else chosen.pixel_window,
         )
-        source = cmbclean.InstrumentSource(network, patch, seed=chosen.seed)
-        halves = source.reconstruct_halves(observation.tod)
-        tables = {
-            f"HALF{half}_BAND{band}": halves[half, band]
-            for half, band in np.ndindex(halves.shape[:2])
-        }
-        write_skies(self.folder / "halves.fits", tables, patch.nside, patch.pixels, overwrite=True)
-        errors = self.fit and qubicml.MapErrors(self.fit, observation, network)
+        source = qubicml.InstrumentSource(maker, patch, seed=chosen.seed)
+        halves = source.reconstruct_halves(maker.dataset.read)
+        errors = self.fit and qubicml.MapErrors(self.fit, maker.dataset, maker)
         patch = source.measured_patch(chosen.instrument_skies, errors)
-        cmbclean.save_patch(self.folder / "patch.safetensors", patch, overwrite=True)
+        if not self.ranks.rank:
+            pairs = np.ndindex(halves.shape[:2])
+            tables = {f"HALF{half}_BAND{band}": halves[half, band] for half, band in pairs}
+            write_skies(folder / "halves.fits", tables, patch.nside, patch.pixels, overwrite=True)
+            cmbclean.save_patch(folder / "patch.safetensors", patch, overwrite=True)
 
     def training(self, fingerprint: str) -> None:
         count = self.chosen.training_skies

@@ -1,16 +1,17 @@
 """A run's simulated observation, with the truth that its results are compared with."""
 
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qubicml.data.observation_file import write_observation
-from qubicml.data.simulation import observe, smooth, sub_band_skies
+from qubicml.data.simulation import smooth, sub_band_skies
+from qubicml.data.simulation_file import observe_to_file
 from qubicml.files.healpix_fits import write_skies
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.mapmaking.prior import pixel_noise
+from qubicml.ranks import world
 from qubicml.settings import Settings
 from qubicml.sky.simulation import simulate_sky
 
@@ -26,7 +27,7 @@ def _miscalibrated(acquisition: Acquisition, seed: list[int]) -> Acquisition:
     return acquisition.with_constants(**values)
 
 
-def simulate(settings: Settings, observation: Path, truth: Path) -> None:
+def simulate(settings: Settings, observation: Path, truth: Path, memory_gib: float | None) -> None:
     """`truth` has a table for each map, for the CMB in the widest beam, and for each external band.
 
     The external bands hold their noise, since they stand for another instrument's data.
@@ -39,8 +40,11 @@ def simulate(settings: Settings, observation: Path, truth: Path) -> None:
         nside, frequencies, run.r, run.pysm or True, seed, run.dust_index_scatter, widths
     )
     seen = sub_band_skies(acquisition, sky[: len(own)])
-    observed = observe(_miscalibrated(acquisition, [run.seed, DETECTORS]), seen, presmoothed=True)
-    write_observation(observation, replace(observed, acquisition=acquisition), overwrite=True)
+    true = _miscalibrated(acquisition, [run.seed, DETECTORS])
+    options: dict[str, Any] = {"memory_gib": memory_gib, "overwrite": True, "claimed": acquisition}
+    observe_to_file(observation, true, seen, presmoothed=True, **options)
+    if world().rank:
+        return
 
     def under(fwhm_deg: float, stokes: NDArray) -> NDArray:
         return smooth(stokes[None], nside, np.radians(fwhm_deg))[0]

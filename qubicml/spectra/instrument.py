@@ -9,66 +9,68 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from inverses.solvers.conjugate import ConvergenceError
+from inverses.solvers.normal import Data, back_project
+from inverses.solvers.solution import ConvergenceError
+from inverses.solvers.solver import ConjugateGradient
+from inverses.unmixing import UnbiasedUnmixing, Unmixing
+from operators.core.base import as_floats
 from operators.core.harmonics import Harmonics
 from operators.core.spaces import SkySpace
 from operators.core.windows import beam_window
-from qubicml.data.simulation import observe
 from qubicml.errors import InputError
+from qubicml.mapmaking.map_maker import MapMaker
 from qubicml.mapmaking.network import Network
+from qubicml.mapmaking.training import observe_dataset
 from qubicml.mapmaking.transfer import measure_transfer
 from qubicml.spectra.patch import Patch
 from qubicml.spectra.simulations import PatchSkies, PatchSource
 from qubicml.spectra.smoothing import smooth_in_ell
 
-SPLIT_BLOCKS = 64
 SYSTEMATICS_DRAWS = 8
 
 
-def half_masks(samples: int) -> NDArray:
-    """(2, sample): the two halves of the data, as blocks of time shared out in a shuffled order.
-
-    Each pair of neighbouring blocks gives one to either half, and chance picks which, so that the
-    split cannot keep step with the sweeps or the plate.
-    """
-    blocks = np.arange(samples) * SPLIT_BLOCKS // samples
-    first = blocks % 2 == np.random.default_rng(0).integers(2, size=SPLIT_BLOCKS // 2)[blocks // 2]
-    return np.array([first, ~first])
-
-
 class InstrumentSource(PatchSource):
-    """Each sky is observed with noise and reconstructed by `network`, which takes seconds."""
+    """Each sky is observed with noise and reconstructed by `network`, which takes seconds.
+
+    Under MPI, all the ranks of its dataset must make the same calls.
+    """
 
     def __init__(
-        self, network: Network, patch: Patch, family: PatchSkies | None = None, seed: int = 0
+        self,
+        network: Network | MapMaker,
+        patch: Patch,
+        family: PatchSkies | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(patch, family, seed)
-        self.network, self.acquisition = network, network.acquisition
-        self.places = self.acquisition.table.position[patch.pixels]
+        self.maker = network.map_maker if isinstance(network, Network) else network
+        self.acquisition = self.maker.acquisition
+        self.places = self.maker.equations.positions_of(patch.pixels)
 
     @cached_property
-    def half_networks(self) -> list[Network]:
-        whole, samples = self.network, len(self.acquisition.pointing)
-        valid = True if whole.valid is None else whole.valid
-        networks = [
-            Network(self.acquisition, noise=whole.noise, valid=valid & mask, train=False)
-            for mask in half_masks(samples)
-        ]
-        if not all(half.graph.solved[:, self.places[self.patch.deep]].all() for half in networks):
+    def halves_of_data(self) -> list[Unmixing]:
+        parts = self.maker.equations_of_halves("blocks")
+        if not all(part.solved[:, self.places[self.patch.deep]].all() for part in parts):
             raise InputError("half of the data does not solve the whole patch: scan it for longer")
-        return networks
+        return [UnbiasedUnmixing(part, self.maker.unmixing.stopping) for part in parts]
 
-    def _solve(self, network: Network, tod: NDArray) -> NDArray:
-        solution = network.solve(tod)
-        if solution.failed:
-            raise ConvergenceError(f"a solve for the noise's model {solution}")
-        return network.graph.by_map(solution.sky).numpy()[..., self.places]
+    @torch.no_grad()
+    def _solve(self, unmixings: Sequence[Unmixing], data: Data) -> tuple[NDArray, int]:
+        """Each one's maps on the patch, in one reading; and the passes that the first took."""
+        sides = back_project([unmixing.equations for unmixing in unmixings], data)
+        solutions = [x.solve(side)[0] for x, side in zip(unmixings, sides, strict=True)]
+        if failed := [solution for solution in solutions if solution.failed]:
+            raise ConvergenceError(f"a solve for the noise's model {failed[0]}")
+        skies = [self.maker.equations.by_map(x.sky).numpy()[..., self.places] for x in solutions]
+        return np.array(skies), solutions[0].passes
 
-    def reconstruct_halves(self, tod: NDArray) -> NDArray:
-        """The instrument's maps from each half of these timelines, as (2, map, IQU, pixel)."""
-        return np.array([self._solve(network, tod) for network in self.half_networks])
+    def reconstruct_halves(self, tod: Data) -> NDArray:
+        """The maps of each half of some timelines, or a dataset's `read`: (2, map, IQU, pixel)."""
+        if not callable(tod):
+            tod = as_floats(tod).reshape(self.acquisition.timeline_space.shape)
+        return self._solve(self.halves_of_data, tod)[0]
 
-    def _observe(self, generator: np.random.Generator) -> tuple[NDArray, NDArray, NDArray, float]:
+    def _observe(self, generator: np.random.Generator) -> tuple[Data, NDArray, NDArray, float]:
         """Noisy timelines, the bands' maps without the instrument's noise, the CMB's a_ℓm and r."""
         patch, own = self.patch, self.patch.own_bands
         whole = Harmonics(SkySpace(patch.nside))
@@ -85,21 +87,20 @@ class InstrumentSource(PatchSource):
                 for sky, beam in zip(foregrounds, np.take(beams, whole.ell, -1), strict=True)
             ]
         )
-        tod = observe(self.acquisition, seen[:count], noiseless=True, presmoothed=True).tod
-        tod += self.network.noise.draw(self.acquisition, generator)
+        tod = observe_dataset(self.maker.dataset, seen[:count], generator)
         maps = np.tensordot(patch.bandpasses, seen[..., patch.pixels], 1)
         maps[own:] += generator.normal(0, patch.sigma[own:])
         return tod, maps, cmb, r
 
     def one(self, generator: np.random.Generator) -> tuple[NDArray, NDArray]:
         tod, maps, cmb, _ = self._observe(generator)
-        maps[: self.patch.own_bands] = self._solve(self.network, tod)
+        maps[: self.patch.own_bands] = self._solve([self.maker.unmixing], tod)[0][0]
         return self.patch.levelled(maps), self.smoothed_cmb(cmb)
 
     def split(self, generator: np.random.Generator) -> tuple[NDArray, float]:
         tod, maps, _, r = self._observe(generator)
         halves = np.array([maps, maps])
-        halves[:, : self.patch.own_bands] = self.reconstruct_halves(tod)
+        halves[:, : self.patch.own_bands] = self._solve(self.halves_of_data, tod)[0]
         return self.patch.levelled(halves), r
 
     def measured_patch(
@@ -113,15 +114,16 @@ class InstrumentSource(PatchSource):
         patch, own, whole, halves = self.patch, self.patch.own_bands, [], []
         for number in range(skies):
             tod, expected, *_ = self._observe(self.generator(number, "noise"))
-            whole.append(self._solve(self.network, tod) - expected[:own])
-            halves.extend(self.reconstruct_halves(tod) - expected[:own])
+            found, passes = self._solve([self.maker.unmixing, *self.halves_of_data], tod)
+            whole.append(found[0] - expected[:own])
+            halves.extend(found[1:] - expected[:own])
             if callback:
                 callback()
         noise_spectra, beams = patch.noise_spectra.copy(), patch.beams.copy()
         noise_spectra[..., :own, :own] = [
             self._noise_spectra(residuals) for residuals in (whole, halves)
         ]
-        beams[:own] *= self._transfer()
+        beams[:own] *= self._transfer(passes)
         systematics = np.zeros((SYSTEMATICS_DRAWS if errors else 0, *patch.sigma.shape))
         for number, draw in enumerate(systematics):
             draw[:own] = errors.draw(self.generator(number, "systematics"))[..., patch.pixels]
@@ -139,15 +141,14 @@ class InstrumentSource(PatchSource):
         polarisation[:2] = polarisation[2]
         return smooth_in_ell(np.array([temperature, polarisation]))
 
-    def _transfer(self) -> NDArray:
-        """(TEB, ℓ): what a solve of the usual length keeps of a noiseless sky."""
-        network = self.network
-        limits, passes = network.solver, len(network.unmixing.coefficients)  # type: ignore[arg-type]
-        network.solver = limits.model_copy(update={"max_passes": max(passes, 1)})
-        try:
-            with torch.no_grad():
-                transfer = measure_transfer(network.graph, lambda tod: network.solve(tod).sky)
-        finally:
-            network.solver = limits
+    def _transfer(self, passes: int) -> NDArray:
+        """(TEB, ℓ): what a solve of so many passes keeps of a noiseless sky."""
+        unmixing = self.maker.unmixing
+        solver = ConjugateGradient(
+            unmixing.equations,
+            unmixing.preconditioner,
+            replace(unmixing.stopping, max_passes=passes),
+        )
+        transfer = measure_transfer(unmixing.equations, lambda data: solver.solve(data).sky)
         ell, centres = np.arange(len(self.patch.window)), np.convolve(transfer.edges, [0.5, 0.5])
         return np.array([np.interp(ell, centres[1:-1], row) for row in transfer.values])

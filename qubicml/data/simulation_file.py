@@ -1,4 +1,4 @@
-"""Observing a sky in parts, straight into a file."""
+"""Observing a sky in chunks, straight into a file."""
 
 from collections.abc import Iterator
 from os import PathLike
@@ -6,12 +6,17 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from qubicml.data.noise import NoiseModel
+from qubicml.data.member import Member, Outline
+from qubicml.data.noise import NoiseModel, stated_noise
+from qubicml.data.observation import Observation
 from qubicml.data.observation_file import creating_observation
 from qubicml.data.simulation import noise_seed, signal, sub_band_skies
+from qubicml.data.spans import Span, plan
 from qubicml.instrument.acquisition import Acquisition
+from qubicml.memory import GIB, available
 from qubicml.ranks import Ranks, world
-from qubicml.streaming.spans import Span, budget_for, cut
+
+DEFAULT_SHARE = 0.1  # of the machine's memory, for the samples
 
 
 def observe_to_file(
@@ -24,30 +29,44 @@ def observe_to_file(
     *,
     memory_gib: float | None = None,
     overwrite: bool = False,
+    claimed: Acquisition | None = None,
 ) -> None:
     """Write what `observe` gives, within `memory_gib` on each rank.
 
     Under MPI, call it on all ranks. The first one's scan and sky are used, and it alone writes.
+    The file states the instrument that is `claimed`, if that is not the true one.
     """
     ranks = world()
     given = None if ranks.rank else sub_band_skies(acquisition, sky, presmoothed)
-    most = budget_for(acquisition, memory_gib, ranks.size).samples
-    pointing, skies, most = ranks.from_leader((acquisition.pointing, given, most))
-    acquisition = Acquisition(acquisition.settings, pointing, acquisition.instrument.hardware)
-    parts = _signals(acquisition, skies, cut(acquisition, most, ranks.size), ranks)
+    pointing, skies = ranks.from_leader((acquisition.pointing, given))
+    acquisition = acquisition.with_pointing(pointing) if ranks.rank else acquisition
+    noise = NoiseModel.of(acquisition)
+    spans = ranks.on_leader(lambda: _spans(acquisition, noise, memory_gib, ranks.size))
+    parts = _signals(acquisition, skies, spans, ranks)
     if ranks.rank:
         list(parts)
     else:
-        noise, seed = NoiseModel.of(acquisition), noise_seed(acquisition, noiseless, seed)
-        stated = None if acquisition.settings.noise.estimate else noise
-        with creating_observation(path, acquisition, stated, None, seed, "f4", overwrite) as tod:
+        seed = noise_seed(acquisition, noiseless, seed)
+        about = claimed or acquisition, stated_noise(acquisition), None, seed
+        with creating_observation(path, *about, "f4", overwrite) as tod:
             for span, values in parts:
                 tod[..., span.start : span.stop] = values
             # A detector's drifts are drawn over whole scans, so the noise goes by detectors.
+            most = max(span.stop - span.first for span in spans)
             rows = max(most * tod.shape[1] // tod.shape[2], 1)
             for place, values in noise.blocks(acquisition, seed, rows) if seed is not None else ():
                 tod[place] += values
     ranks.from_leader(None)  # no rank goes on before the file is whole
+
+
+def _spans(
+    acquisition: Acquisition, noise: NoiseModel, memory_gib: float | None, ranks: int
+) -> list[Span]:
+    member = Member.of(Observation.of_scan(acquisition, noise=noise.white()), "the scan")
+    outline = Outline.of(member)._replace(needs=acquisition.needs)  # with the whole pointing
+    limit = (outline.needs.fixed + DEFAULT_SHARE * available()) / GIB
+    limit = limit if memory_gib is None else memory_gib
+    return [span for _, span, _ in plan([member], [outline], limit, ranks).chunks]
 
 
 def _signals(
@@ -59,5 +78,5 @@ def _signals(
         for span in spans[first + ranks.rank :][:1]:
             values = signal(acquisition.part(span.first, span.stop), skies)
             made.append((span, values[..., span.start - span.first :]))
-        for own in ranks.gather(made):
+        for own in ranks.to_leader(made):
             yield from own

@@ -3,8 +3,19 @@
 import torch
 from torch import Tensor
 
+from operators.core.spaces import Space
+
 # Added to the diagonal, relative to each map's own mean, so that singular blocks can be inverted.
 DAMPING = 1e-5
+
+
+def by_pixel(sky: Tensor, space: Space, groups: int) -> Tensor:
+    """Maps as (..., group, pixel, m), with m a group's maps × Stokes parameters."""
+    return sky.reshape(*space.batch_of(sky), groups, -1, sky.shape[-1]).mT
+
+
+def from_pixels(values: Tensor, space: Space) -> Tensor:
+    return values.mT.reshape(*values.shape[:-3], *space.shape)
 
 
 def times(blocks: Tensor, vectors: Tensor) -> Tensor:

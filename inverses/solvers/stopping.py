@@ -1,0 +1,120 @@
+"""When a solve is good enough."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from inverses.solvers.conjugate_gradient import Iteration, dot
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.normal import NormalEquations
+from inverses.solvers.solution import Callback, Solution, Status
+
+# The residual is judged on pixels deeper than this. Those seen a few times hold modes that take
+# thousands of passes, and that the patch hardly feels.
+JUDGED_DEPTH = 0.01
+# Once the other pixels hold most of the residual, the error is taken as this many times the judged.
+JUDGED_MARGIN = 3
+# Where M overrates the data's weight, rᵀMr is small long before the error is. It takes a few steps
+# to measure by how much.
+LEAST_PASSES = 3
+LEAST_AMPLIFICATION = 1.5
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """A solve ends at whichever of these comes first.
+
+    Args:
+        tolerance: √(rᵀMr/bᵀMb).
+        noise_share: the error eᵀAe for each pixel of the patch, where the noise gives one for each
+            value. The default adds about 1% to a map's error. Only the two-level preconditioner
+            makes the estimate of that error reliable, so with any other this is not used.
+    """
+
+    tolerance: float = 1e-5
+    max_passes: int = 1000
+    noise_share: float = 0.06
+
+
+class Monitor:
+    """Follows one solve: keeps its `solution`, and tells its iterations when to stop.
+
+    Args:
+        power: the χ² of x = 0, if the solve may stop within the noise.
+        amplification: the least that eᵀAe is over rᵀMr.
+    """
+
+    def __init__(
+        self,
+        equations: NormalEquations,
+        stopping: Stopping,
+        projected: Tensor,
+        power: float | None,
+        callback: Callback | None = None,
+        amplification: float = LEAST_AMPLIFICATION,
+    ) -> None:
+        self.equations, self.stopping, self.callback = equations, stopping, callback
+        self.projected, self.power, self.amplification = projected, power, amplification
+        self.solution = Solution(torch.zeros_like(projected), Status.MAX_PASSES, 0)
+        self._initial: float | None = None
+        self._sound = self.solution.sky
+
+    def start(self, preconditioned: Tensor) -> None:
+        """Take M b, to which residuals are referred."""
+        self._initial = dot(self.projected, preconditioned)
+
+    def count_pass(self, sky: Tensor) -> None:
+        self.solution.sky = sky
+        self.solution.passes += 1
+        if self.callback:
+            self.callback(self.solution)
+
+    def __call__(self, run: Iteration) -> bool:
+        solution = self.solution
+        if self._initial is None:
+            self.start(run.preconditioned)
+        judged, imbalance = self._judged(run)
+        solution.history.append((judged / (self._initial or 1)) ** 0.5)
+        solution.sky = run.solution
+        self._sound = self._sound if solution.astray else run.solution
+        if run.alphas:
+            self.count_pass(run.solution)
+        error = run.amplification(self.amplification) * min(run.rhos[-1], JUDGED_MARGIN * judged)
+        converged = solution.history[-1] <= self.stopping.tolerance or (
+            solution.passes >= LEAST_PASSES and imbalance * error <= self._allowed(run)
+        )
+        solution.status = Status.CONVERGED if converged else Status.MAX_PASSES
+        return converged or solution.passes >= self.stopping.max_passes
+
+    def finish(self, run: Iteration) -> Solution:
+        """After a failure the sky is the last that rounding had not led astray."""
+        if run.stalled:
+            self.solution.status = Status.STALLED
+        if self.solution.failed:
+            self.solution.sky = self._sound
+        return self.solution
+
+    def _judged(self, run: Iteration) -> tuple[float, float]:
+        """The part of rᵀMr on the pixels that are judged, and the worst map's over the mean."""
+        equations = self.equations
+        if not isinstance(equations, MapEquations):
+            return run.rhos[-1], 1.0
+        products = equations.by_map(run.residual * run.preconditioned).sum(1)
+        sizes = (products.abs() * (equations.depth > JUDGED_DEPTH)).sum(-1)
+        pixels, total = equations.patch.sum(-1).clamp(min=1), sizes.sum().item()
+        return total, (sizes / pixels).max().item() * pixels.sum().item() / (total or 1)
+
+    def _allowed(self, run: Iteration) -> float:
+        """The error eᵀAe that the noise hides: the lower of what W expects and what χ² shows."""
+        equations = cast(MapEquations, self.equations)
+        freedom = equations.degrees_of_freedom
+        # With few samples to spare, χ² would mistake what is still unsolved for noise.
+        if self.power is None or freedom < run.solution.numel():
+            return 0.0
+        chi_squared = self.power - dot(run.solution, self.projected + run.residual)
+        # Each further map on a focal plane adds smooth modes whose errors eᵀAe weighs too little.
+        neighbours = max(len(equations.patch) // equations.groups - 1, 1)
+        allowed = self.stopping.noise_share * int(equations.patch.sum()) / neighbours
+        return allowed * min(chi_squared / freedom, 1.0)

@@ -1,1 +1,0 @@
-"""Observations taken in parts: from disk under a limit on memory, or shared between MPI ranks."""
