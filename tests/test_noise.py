@@ -194,9 +194,11 @@ class TestEstimation:
 def test_weights_far_below_the_white_level_do_not_end_the_solve_at_zero():
     acquisition = make_acquisition(4, sky={"nside": 16}, noise={"knee_hz": 3000})
     sky = random_sky(acquisition)
-    maps = qubicml.reconstruct(qubicml.observe(acquisition, sky, presmoothed=True, seed=0))
-    pulls = ((maps.sky - sky) / maps.sigma)[..., maps.patch[0]]
-    assert maps.passes > 0 and pulls.std() == pytest.approx(1, abs=0.2)
+    observation = qubicml.observe(acquisition, sky, presmoothed=True, seed=0)
+    tight = acquisition.settings.replace(solver={"noise_share": 1e-3}).solver
+    maps, best = (qubicml.reconstruct(observation, solver=solver) for solver in (None, tight))
+    noise = qubicml.rms_error(best.sky, sky, maps.patch)
+    assert (qubicml.rms_error(maps.sky, best.sky, maps.patch) < 0.3 * noise).all()
 
 
 def test_weights_are_safe_in_float32(small):
