@@ -100,7 +100,7 @@ def test_a_poor_filter_is_made_good_or_reported(small, small_observation):
 def test_batches_zero_timelines_and_precision(small, small_network, small_observation):
     tod = small_observation.tod[0]
     batch = small_network(np.stack([tod, 0 * tod]))
-    assert relative_error(batch[0], small_network(tod)) < 1e-5  # float32 rounds a batch otherwise
+    assert torch.equal(batch[0], small_network(tod))
     assert not batch[1].any()
     double = qubicml.Network(small, precision=torch.float64)(tod.astype(float))
     assert relative_error(batch[0], double) < 1e-3

@@ -14,6 +14,7 @@ from inverses.solvers.normal import Data, NormalEquations, RightSide
 from inverses.solvers.solution import Callback, Solution
 from inverses.solvers.stopping import LEAST_AMPLIFICATION, Monitor, Stopping
 from inverses.solvers.two_level import TwoLevel
+from operators.backends.cpu.driver import LEAST_BATCH
 from operators.core.base import as_floats
 
 
@@ -49,9 +50,12 @@ class ConjugateGradient:
     ) -> list[Solution]:
         """For each set along the batch axes. `precision` is for a right side's passes."""
         monitors, normal = self._prepare(data, callback, precision)
+        groups = [monitors] if len(monitors) >= LEAST_BATCH else [[one] for one in monitors]
+        return [solution for group in groups for solution in self._in_step(normal, group)]
+
+    def _in_step(self, normal: LinearMap, monitors: list[Monitor]) -> list[Solution]:
         starts = self._approach(normal, monitors)
-        runs = [Iteration(*start, one) for start, one in zip(starts, monitors, strict=True)]
-        pairs = list(zip(monitors, runs, strict=True))
+        pairs = [(one, Iteration(*start, one)) for start, one in zip(starts, monitors, strict=True)]
         iterate(normal, self.preconditioner, *(run for one, run in pairs if one.solution.failed))
         return [monitor.finish(run) for monitor, run in pairs]
 
