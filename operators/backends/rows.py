@@ -6,7 +6,10 @@ from numpy.typing import NDArray
 
 
 class Rows(NamedTuple):
-    """One focal plane's rows of the pointing matrix, in the form that the kernels expand."""
+    """One focal plane's rows of the pointing matrix, in the form that the kernels expand.
+
+    `basis` and `weights` are read in whole vectors, so a vector of zeros follows their entries.
+    """
 
     pixels: NDArray  # (sub-band, sample, entry): the pixel's number among those seen
     shares: NDArray  # (sub-band, sample, entry): bilinear weights; empty for the nearest pixel

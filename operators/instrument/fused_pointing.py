@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 
 from operators.backends.cpu.driver import aligned_zeros
+from operators.backends.cpu.simd import BATCH_LANES
 from operators.backends.devices import CPU, Backend, backend_for
 from operators.backends.passes import Pass
 from operators.backends.rows import Rows
@@ -92,8 +93,8 @@ class FusedPointing:
             shares=table.shares[bands],
             pole=_aligned(table.rotations[:, :, 2], dtype),
             plate=_aligned(self.plate, dtype),
-            basis=_aligned(table.basis[bands], dtype),
-            weights=_aligned(weights.reshape(len(weights), 2, -1), dtype),
+            basis=_aligned(table.basis[bands], dtype, BATCH_LANES),
+            weights=_aligned(weights.reshape(len(weights), 2, -1), dtype, BATCH_LANES),
             mixing=_aligned(self.mixing[bands, self.maps_of(plane)], dtype),
             layers=np.unique(self.mixing[bands], axis=0, return_inverse=True)[1].ravel(),
             peaks=(0,) * weights.shape[-1],
@@ -109,9 +110,10 @@ class FusedPointing:
         return np.flatnonzero(in_table >= 0), in_table[in_table >= 0]
 
 
-def _aligned(array: NDArray, dtype: DTypeLike) -> NDArray:
-    copy = aligned_zeros(array.shape, dtype)
-    copy[...] = array
+def _aligned(array: NDArray, dtype: DTypeLike, padding: int = 0) -> NDArray:
+    """A copy that starts on a cache line, with so many zeros after each row."""
+    copy = aligned_zeros((*array.shape[:-1], array.shape[-1] + padding), dtype)
+    copy[..., : array.shape[-1]] = array
     return copy
 
 

@@ -78,8 +78,6 @@ def batch_pass(
         t, first = visits[place, 0], visits[place, 1]
         count = min(len(values), detectors - first)
         start, stop = first * peaks, (first + count) * peaks
-        # Whole vectors of responses are quicker than a remainder.
-        stop = min(start + (stop - start + 15) // 16 * 16, detectors * peaks)
         ahead = visits[min(place + VISITS_AHEAD, len(visits) - 1)]
         for band in range(bands):
             for quad in range(0, count * peaks // LANES + LANES, LANES):

@@ -76,7 +76,7 @@ def _response(rows: Rows, band: int, e: int, turns: NDArray, t: int) -> tuple:
         (x, y, z, load_from(turns[3], t), load_from(turns[4], t)),
         turns.dtype.type(1e-30),
     )
-    return polarised_response(rows.basis[band], rows.weights[band], e, angles, tiny)
+    return polarised_response(rows.basis[band, :, e], rows.weights[band, 1, e], angles, tiny)
 
 
 @kernel

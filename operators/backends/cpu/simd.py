@@ -1,7 +1,7 @@
 """Quads: four floats in one vector register, so that one instruction serves a pixel's I, Q and U.
 
 LLVM does not find this use of the lanes by itself, because the pixel is chosen by a look-up.
-A wide vector has one lane for each of sixteen skies or samples instead.
+A wide vector has one lane for each of sixteen skies, samples or entries instead.
 Positions count vectors from the start of a contiguous array and are not checked.
 """
 
@@ -10,7 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, register_model
 
 # An intrinsic is called without its first argument, which type checkers cannot know.
@@ -18,6 +19,7 @@ intrinsic: Any = extending.intrinsic
 
 LANES = 4
 BATCH_LANES = 16
+HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features())  # type: ignore[attr-defined]
 _INT32 = ir.IntType(32)
 
 
@@ -42,9 +44,10 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, lanes: 
     return builder.gep(builder.bitcast(array.data, vector.as_pointer()), [position])
 
 
-def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
+def _shuffle(builder: Any, vector: Any, order: list[int], second: Any = None) -> Any:
+    """The lanes listed in `order`, among those of `vector` followed by those of `second`."""
     mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
-    return builder.shuffle_vector(vector, vector, mask)
+    return builder.shuffle_vector(vector, vector if second is None else second, mask)
 
 
 def _vectors_of(lanes: int) -> tuple[Any, Any]:
@@ -109,6 +112,33 @@ def store_from(_: Any, array: Any, start: Any, vector: Any) -> Any:
         builder.store(arguments[2], _element(context, builder, signature, arguments), align=4)
 
     return types.void(array, start, Vector(array.dtype, BATCH_LANES)), emit
+
+
+@intrinsic
+def store_quads(_: Any, array: Any, position: Any, a: Any, b: Any, c: Any) -> Any:
+    """Write lane k of three wide vectors as the quad (a, b, c, c) at `position` + k.
+
+    Each group of four lanes is transposed where it is, and its quads are stored one by one.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        (a, b, c), starts = arguments[2:], range(0, BATCH_LANES, LANES)
+
+        def pick(x: Any, y: Any, *lanes: int) -> Any:
+            """In every group, these `lanes` among x's (0 to 3) and y's (4 to 7)."""
+            within = [k % LANES + k // LANES * BATCH_LANES for k in lanes]
+            return _shuffle(builder, x, [start + k for start in starts for k in within], y)
+
+        low, high = pick(a, b, 0, 4, 1, 5), pick(a, b, 2, 6, 3, 7)
+        turned = [pick(low, c, 0, 1, 4, 4), pick(low, c, 2, 3, 5, 5)]
+        turned += [pick(high, c, 0, 1, 6, 6), pick(high, c, 2, 3, 7, 7)]
+        first = _address(context, builder, signature, arguments)
+        for start in starts:
+            for k, vector in enumerate(turned):
+                quad = _shuffle(builder, vector, list(range(start, start + LANES)))
+                builder.store(quad, builder.gep(first, [_INT32(start + k)]), align=4)
+
+    return types.void(array, position, a, a, a), emit
 
 
 @intrinsic

@@ -5,17 +5,23 @@ four pixels). At sample t a detector reads Σ v·(I, Q, U) over its entries, wit
 v = (w_I, w_P cos χ, w_P sin χ), where χ is twice the peak's angle on the sky plus the plate's 4φ.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from operators.backends.cpu.simd import (
+    BATCH_LANES,
+    HAS_AVX512,
     LANES,
     lane_sum,
     load,
+    load_from,
     multiply_add,
     prefetch,
     splat,
     store,
+    store_quads,
     use_widest_vectors,
 )
 from operators.backends.cpu.threads import kernel
@@ -26,30 +32,42 @@ BLOCK_SAMPLES = 16
 
 
 @kernel
-def polarised_response(
-    basis: NDArray, weights: NDArray, e: int, turns: tuple, tiny: float
-) -> tuple:
-    """w_P (cos χ, sin χ) of one entry. `turns` holds the sample's pole, then cos 4φ and sin 4φ."""
+def polarised_response(axes: Any, weight: Any, turns: tuple, tiny: float) -> tuple:
+    """w_P (cos χ, sin χ), from an entry's six numbers in `Rows.basis` and its w_P.
+
+    `turns` holds the sample's pole, then cos 4φ and sin 4φ. Either side may be vectors.
+    """
     x, y, z, plate_cos, plate_sin = turns
-    b = x * basis[0, e] + y * basis[1, e] + z * basis[2, e]
-    a = x * basis[3, e] + y * basis[4, e] + z * basis[5, e]
-    scale = weights[1, e] / (a * a + b * b + tiny)
+    b = x * axes[0] + y * axes[1] + z * axes[2]
+    a = x * axes[3] + y * axes[4] + z * axes[5]
+    scale = weight / (a * a + b * b + tiny)
     cos, sin = (b * b - a * a) * scale, (a + a) * b * scale
     return cos * plate_cos - sin * plate_sin, sin * plate_cos + cos * plate_sin
 
 
 @kernel
 def fill_responses(rows: Rows, band: int, t: int, start: int, stop: int, out: NDArray) -> None:
-    """Write one quad (v, 0) for each entry from `start` to `stop`."""
+    """Write v as a quad for each entry from `start` to `stop`, and on to a whole vector of entries.
+
+    The quad's last lane is spare.
+    """
     use_widest_vectors()
     turns = rows.pole[t, 0], rows.pole[t, 1], rows.pole[t, 2], rows.plate[t, 0], rows.plate[t, 1]
     basis, weights, tiny = rows.basis[band], rows.weights[band], out.dtype.type(1e-30)
-    first = np.uint64(start)
-    for j in range(np.uint64(stop - start)):
-        e, quad = first + j, np.uint64(LANES) * j
-        q, u = polarised_response(basis, weights, e, turns, tiny)
-        out[quad], out[quad + np.uint64(1)], out[quad + np.uint64(2)] = weights[0, e], q, u
-        out[quad + np.uint64(3)] = 0
+    count = (stop - start + BATCH_LANES - 1) // BATCH_LANES * BATCH_LANES
+    if HAS_AVX512 or out.itemsize == 8:
+        for j in range(np.uint64(count)):
+            k, quad = np.uint64(start) + j, np.uint64(LANES) * j
+            q, u = polarised_response(basis[:, k], weights[1, k], turns, tiny)
+            out[quad], out[quad + np.uint64(1)], out[quad + np.uint64(2)] = weights[0, k], q, u
+            out[quad + np.uint64(3)] = 0
+    else:
+        # Here LLVM would build the quads with slow moves between the halves of a register.
+        for e in range(start, start + count, BATCH_LANES):
+            first = load_from(basis[0], e), load_from(basis[1], e), load_from(basis[2], e)
+            second = load_from(basis[3], e), load_from(basis[4], e), load_from(basis[5], e)
+            qs, us = polarised_response(first + second, load_from(weights[1], e), turns, tiny)
+            store_quads(out, e - start, load_from(weights[0], e), qs, us)
     if rows.shares.size:
         shares, zero = rows.shares[band, t, start:stop], splat(out.dtype.type(0))
         for j in range(stop - start):

@@ -1,7 +1,9 @@
-"""Compiling a kernel, and sharing its work between threads."""
+"""Compiling a kernel, and dividing its work between threads."""
 
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
@@ -10,6 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 Result = TypeVar("Result")
+
+# numba's cache notices a change only in a kernel's own file, but kernels inline each other and the
+# helpers in this folder. So the name under which each is cached has a checksum of them all.
+_FOLDER = Path(__file__).parent
+_SOURCES = [*sorted(_FOLDER.glob("*.py")), _FOLDER.parent / "rows.py"]
+_CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,6 +29,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     options: dict[str, Any] = dict(
         nogil=True, cache=True, error_model="numpy", forceinline=True, _nrt=False
     )
+    function.__qualname__ += f"_{_CHECKSUM:08x}"
     return numba.njit(fastmath={"contract", "nsz", "nnan", "ninf"}, **options)(function)
 
 

@@ -31,7 +31,7 @@ def cuda_pass(
         gains = write_gains if writing else read_gains
         for band in range(len(layers) if gains.size else 0):
             for e in range(d * peaks, (d + 1) * peaks):
-                q, u = _polarised_response(basis[band], weights[band], e, turns, 1e-30)
+                q, u = _polarised_response(basis[band, :, e], weights[band, 1, e], turns, 1e-30)
                 response, cell = (weights[band, 0, e] * 1.0, q, u), pixels[band, t, e]
                 gain = gains[band, d] * (shares[band, t, e] if shares.size else 1)
                 for stokes in range(3):
