@@ -222,8 +222,8 @@ def test_pointing_as_qubicsofts_scheduler_writes_it(tmp_path):
     assert not pointing.pitch.any()
     with h5py.File(tmp_path / "p.h5", "a") as file:
         del file["azimuth"]
-        file["azimuth"] = [1, np.nan, 3]
-    with pytest.raises(qubicml.InputError, match="p.h5: azimuth has 1 values that are not finite"):
+        file["azimuth"] = [np.nan] * 3
+    with pytest.raises(qubicml.InputError, match="p.h5: azimuth has no value that is finite"):
         qubicml.read_pointing(tmp_path / "p.h5")
 
 

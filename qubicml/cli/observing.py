@@ -33,6 +33,11 @@ def _acquisition(
 def _report(output: Path, acquisition: "Acquisition", count: int = 0) -> None:
     planes, detectors, samples = acquisition.tod_shape
     rate, flagged = 1 / acquisition.pointing.period, f", {count} samples flagged" if count else ""
+    if (interpolated := acquisition.pointing.interpolated) is not None:
+        absent = samples - len(acquisition.pointing.recorded)
+        flagged += (
+            f", {absent} rows absent and {interpolated.sum() - absent} lacking angles flagged"
+        )
     print(
         f"{output}: {planes} × {detectors} detectors, {samples} samples at {rate:.6g} Hz{flagged}"
     )

@@ -97,6 +97,7 @@ def write_acquisition(
     )
     file["hardware"] = acquisition.instrument.hardware.model_dump_json()
     pointing = {field.name: getattr(acquisition.pointing, field.name) for field in fields(Pointing)}
+    pointing = {name: x for name, x in pointing.items() if x is not None}
     arrays = {name: x for name, x in pointing.items() if isinstance(x, np.ndarray)}
     write_arrays(file, "pointing", arrays)
     file["pointing"].attrs.update({name: x for name, x in pointing.items() if name not in arrays})

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from qubicml.data.hdf5 import CHUNK, flags_in
 from qubicml.data.noise import NoiseModel, stated_noise
-from qubicml.data.observation import Observation, dead_detectors, survey_samples
+from qubicml.data.observation import Observation, dead_detectors, recorded_shape, survey_samples
 from qubicml.data.observation_file import creating_observation, read_span
 from qubicml.errors import InputError, reading
 from qubicml.instrument.acquisition import Acquisition
@@ -44,7 +44,7 @@ def _opened(path: str | PathLike) -> Iterator[tuple[Any, Any]]:
 
 def import_timelines(path: str | PathLike, acquisition: Acquisition) -> Observation:
     """An observation from timelines in W: `.npy`, or HDF5 with `tod` and optional `flags`."""
-    shape = acquisition.tod_shape
+    shape = recorded_shape(acquisition)
     require_memory(math.prod(shape) * TIMELINE_BYTES, "import_to_file takes any length in chunks")
     with _opened(path) as arrays:
         observation = Observation.from_timelines(
@@ -62,7 +62,7 @@ def import_to_file(
     overwrite: bool = False,
 ) -> int:
     """Write what `import_timelines` gives, within `memory_gib`. Returns the samples flagged."""
-    planes, detectors, samples = shape = acquisition.tod_shape
+    planes, detectors, samples = shape = recorded_shape(acquisition)
     needs = Needs(BASE_BYTES + samples * POINTING_BYTES, planes * detectors * TIMELINE_BYTES)
     limit = needs.fixed + BLOCK_BYTES if memory_gib is None else memory_gib * GIB
     step = needs.samples_within(limit, 1)
@@ -76,7 +76,7 @@ def import_to_file(
     with _opened(path) as arrays:
         dtype = read_span(*arrays, shape, 0, 1)[0].dtype
     extremes, flagged = [], 0
-    about = acquisition, _noise_of(acquisition), None, None, dtype, overwrite
+    about = acquisition, _noise_of(acquisition), None, None, dtype, overwrite, shape
     with creating_observation(output, *about) as stored:
         for start in range(0, samples, step):
             tod, valid, *own = surveyed(start)

@@ -14,6 +14,8 @@ from qubicml.units import UNSEEN
 
 # No detector reads this many watts: larger values are UNSEEN, or not in W.
 MAX_POWER_W = 1e-3
+# A bolometer saturates well below this, so only a glitch could reach it. The sky in pW does.
+MAX_USUAL_POWER_W = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +34,20 @@ class Observation:
 
     @classmethod
     def from_timelines(cls, acquisition: Acquisition, tod: Any, flags: Any = None) -> Self:
-        """Samples are left out if `flags` is not zero, if they are NaN, inf or UNSEEN, or if their
-        detector is dead: constant while most are not. The noise is that of the settings.
+        """Samples are left out if `flags` is not zero, if they are masked, NaN, inf or UNSEEN, if
+        their angles are missing, or if their detector is dead: constant while most are not. The
+        rows that the pointing found absent may be absent here too. The noise is the settings'.
         """
-        tod = checked_floats(_shaped(np.asarray(tod), acquisition.tod_shape, "the timelines"))
+        pointing, masked = acquisition.pointing, np.ma.asarray(tod)
+        whole = masked.size == math.prod(acquisition.tod_shape)
+        shape = acquisition.tod_shape if whole else recorded_shape(acquisition)
+        tod = checked_floats(_shaped(np.asarray(masked.data), shape, "the timelines"))
+        if flags is not None:
+            flags = np.ma.asarray(flags).filled(1)
+            flags = flags if flags.shape == shape[-1:] else _shaped(flags, shape, "the flags")
+        if np.ma.is_masked(masked):
+            flags = flagged_too(flags, masked.mask.reshape(shape))
+        tod, flags = on_every_sample(tod, flags, pointing.interpolated, pointing.absent)
         valid, low, high = survey_samples(tod, flags)
         if (dead := dead_detectors(low, high)).any():
             valid = (np.ones(tod.shape, bool) if valid is None else valid) & ~dead
@@ -60,6 +72,32 @@ class Observation:
     def flagged(self) -> int:
         """The number of samples left out."""
         return 0 if self.valid is None else self.valid.size - int(np.count_nonzero(self.valid))
+
+
+def recorded_shape(acquisition: Acquisition) -> tuple[int, int, int]:
+    """That of its timelines without the rows that are absent."""
+    return *acquisition.tod_shape[:2], len(acquisition.pointing.recorded)
+
+
+def flagged_too(flags: NDArray | None, more: NDArray | None) -> NDArray | None:
+    return flags if more is None else more if flags is None else (flags != 0) | more
+
+
+def on_every_sample(
+    tod: NDArray, flags: NDArray | None, interpolated: NDArray | None, absent: NDArray | None
+) -> tuple[NDArray, NDArray | None]:
+    """Timelines and flags with zeros for any rows that they lack, and flagged where the pointing
+    is `interpolated`.
+    """
+
+    def spread(values: NDArray) -> NDArray:
+        if absent is None or values.shape[-1] == len(absent):
+            return values
+        whole = np.zeros((*values.shape[:-1], len(absent)), values.dtype)
+        whole[..., ~absent] = values
+        return whole
+
+    return spread(tod), flagged_too(None if flags is None else spread(flags), interpolated)
 
 
 def require_shape(found: tuple[int, ...], shape: tuple[int, int, int], what: str) -> None:
@@ -101,8 +139,12 @@ def dead_detectors(low: NDArray, high: NDArray) -> NDArray:
     """From the range of each over the whole observation, which is checked too."""
     if (low > high).all():
         raise InputError("every sample of the timelines is flagged or not finite")
-    if (largest := max(high.max(), -low.min())) > MAX_POWER_W:
-        raise InputError(f"the timelines reach {largest:.3g}, so they are not in W (about 1e-18)")
+    reach = np.maximum(high, -low)[low <= high]
+    if reach.max() > MAX_POWER_W or np.median(reach) > MAX_USUAL_POWER_W:
+        raise InputError(
+            f"the timelines reach {reach.max():.3g}, so they are not in W (about 1e-18): check "
+            "their unit, and multiply values in pW by 1e-12"
+        )
     # A uniform sky without noise gives constant timelines too, but then for every detector.
     constant, silent = high == low, (high == 0) & (low == 0)
     return constant if constant.mean() < 0.5 else silent & ~silent.all()

@@ -20,7 +20,7 @@ from qubicml.data.hdf5 import (
     write_acquisition,
 )
 from qubicml.data.noise import NoiseModel
-from qubicml.data.observation import Observation, checked_floats, require_shape
+from qubicml.data.observation import Observation, checked_floats, on_every_sample, require_shape
 from qubicml.errors import reading
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import TIMELINE_BYTES, require_memory
@@ -37,13 +37,14 @@ def creating_observation(
     seed: int | None,
     dtype: DTypeLike,
     overwrite: bool,
+    shape: tuple[int, int, int] | None = None,
 ) -> Iterator[h5py.Dataset]:
-    """The timelines of a new file, to be filled."""
+    """The timelines of a new file, to be filled. Their `shape` may leave out the absent rows."""
     with creating(path, "observation", VERSION, overwrite) as file:
         write_acquisition(file, acquisition, noise, valid)
         if seed is not None:
             file.attrs["noise_seed"] = str(seed)
-        tod = create_timelines(file, "tod", acquisition.tod_shape, dtype)
+        tod = create_timelines(file, "tod", shape or acquisition.tod_shape, dtype)
         tod.attrs["unit"] = "W"
         yield tod
 
@@ -68,7 +69,7 @@ def read_span(
             values = np.array([stored[row + start : row + stop] for row in rows])
         else:
             values = stored[...] if stored.ndim == 1 else stored[..., start:stop]
-        return np.require(values, requirements="WE").reshape(*shape[:2], -1)
+        return np.require(values, requirements="WE").reshape(*shape[:2], stop - start)
 
     if flags is not None:
         flags = flags[start:stop] if flags.shape == shape[2:] else span_of(flags, "the flags")
@@ -85,7 +86,12 @@ class ObservationFile:
             self.noise = read_noise(file)
             planes, detectors, _ = read_acquisition(file, slice(1)).tod_shape
             self.tod_shape = planes, detectors, len(file["pointing/time"])
-            require_shape(file["tod"].shape, self.tod_shape, "the timelines")
+            # Imported timelines are stored as they came, without the rows that are absent.
+            whole = file["tod"].size == math.prod(self.tod_shape)
+            absent = () if whole else file["pointing"].get("absent", ())
+            self._absent = np.flatnonzero(absent[:])
+            self._stored_shape = planes, detectors, self.tod_shape[2] - len(self._absent)
+            require_shape(file["tod"].shape, self._stored_shape, "the timelines")
 
     def acquisition(self, start: int, stop: int) -> Acquisition:
         with opening(self.path, "observation", VERSION) as file:
@@ -94,7 +100,10 @@ class ObservationFile:
     def read(self, start: int, stop: int) -> tuple[NDArray, NDArray | None]:
         """The timelines and the flags of these samples."""
         with opening(self.path, "observation", VERSION) as file:
-            return read_span(file["tod"], file.get("flags"), self.tod_shape, start, stop)
+            rows = (edge - int(np.searchsorted(self._absent, edge)) for edge in (start, stop))
+            stored = read_span(file["tod"], file.get("flags"), self._stored_shape, *rows)
+            marks = (file["pointing"].get(name) for name in ("interpolated", "absent"))
+            return on_every_sample(*stored, *(x and x[start:stop] for x in marks))
 
 
 @dataclass(frozen=True)

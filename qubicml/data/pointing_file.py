@@ -32,10 +32,13 @@ def pointing_from_fields(stored: Mapping[str, Any], settings: Settings) -> Point
     if stored.get("fix_az"):
         raise InputError("fix_az, a scan fixed to the ground, is not supported")
     units = {"latitude": "deg", "longitude": "deg", "period": "s"}
-    given = {f"{key}_{unit}": float(stored[key]) for key, unit in units.items() if key in stored}
-    # qubicsoft stores the date as JSON text, which may be a list of one.
-    start = np.asarray(stored.get("date_obs", settings.scan.start), dtype=str).item()
-    scan = settings.replace(scan=given | {"start": start.strip("[]\"'")}).scan
-    angles = {name: np.asarray(stored[name], dtype=float) for name in REQUIRED}
+    given: dict[str, Any] = {
+        f"{key}_{unit}": float(stored[key]) for key, unit in units.items() if key in stored
+    }
+    if "date_obs" in stored:
+        # qubicsoft stores the date as JSON text, which may be a list of one.
+        given["start"] = np.asarray(stored["date_obs"], dtype=str).item().strip("[]\"'")
+    scan = settings.replace(scan=given).scan
+    angles = {name: stored[name] for name in REQUIRED}
     pointing = Pointing.from_angles(**angles, pitch=stored.get("pitch", 0.0), scan=scan)
     return replace(pointing, period=scan.period_s) if "period" in stored else pointing

@@ -134,6 +134,8 @@ def _estimate(name: str, entry: _Entry) -> Estimate:
     if entry.unit not in (None, unit):
         raise InputError(f"{name} must be in {unit or 'no unit'}, not {entry.unit!r}")
     value = np.array(entry.value, dtype=float)
+    if np.isnan(value).all() and not {"standing", "applied"} & entry.model_fields_set:
+        raise InputError(f"the value of {name} is null: give a number, or leave {name} out")
     beside = entry.sigma, entry.applied, entry.standing
     if any(np.array(x).shape not in ((), value.shape) for x in beside):
         raise InputError(f"the lists of {name} differ in length")

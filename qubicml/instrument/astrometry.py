@@ -15,6 +15,7 @@ from astropy.utils import iers
 from numpy.typing import NDArray
 
 from qubicml.errors import InputError
+from qubicml.instrument.pointing_checks import is_unix_epoch
 
 ALTITUDE_M = 4900
 
@@ -46,6 +47,8 @@ def galactic_to_horizon(
         except ValueError:
             raise InputError(f"the date {start!r} is not like '2016-01-01 00:00:00'") from None
         if astrometry == "full":
+            # Unix times leave out the leap seconds, in which the sky has turned by 0.1°.
+            moments = Time(time, format="unix") if is_unix_epoch(start) else moments
             return _full(moments, latitude, longitude)
         from pysimulators import (
             CartesianEquatorial2HorizontalOperator as ToHorizon,

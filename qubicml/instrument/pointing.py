@@ -1,5 +1,6 @@
 """Where the telescope looks, and how its plate stands, at every sample."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,11 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qubicml.errors import InputError
+from qubicml.instrument.clock import GAP_PERIODS, sampling_period, steady_times
+from qubicml.instrument.missing_angles import interpolate, is_continuous, row_numbers
+from qubicml.instrument.pointing_checks import (
+    check_horizon,
+    require_degrees,
+    require_resolved,
+    start_of,
+)
 from qubicml.settings import ScanSettings
-
-# A step in time this many periods long, or backward, starts a new scan.
-GAP_PERIODS = 1.5
-ANGLES = ("azimuth", "elevation", "pitch", "angle_hwp")
+from qubicml.units import missing, nan_where_masked
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +37,10 @@ class Pointing:
     astrometry: str
     galactic_to_instrument: NDArray  # (sample, 3, 3)
     velocity: NDArray  # (sample, 3): the observer's over c, on Galactic axes
+    #: If there are any: the samples whose angles or time were interpolated, which get no weight;
+    #: and those among them that stand for rows that were never recorded.
+    interpolated: NDArray | None = None
+    absent: NDArray | None = None
 
     @classmethod
     def from_angles(
@@ -42,31 +52,46 @@ class Pointing:
         pitch: Any = 0.0,
         scan: ScanSettings = ScanSettings(),  # noqa: B008
     ) -> Self:
-        """`scan` gives the date, site and astrometry. The period is that of `time`."""
+        """A pointing as it was recorded. `scan` gives the date, site and astrometry.
+
+        The times are those of the steady clock behind the stamps, and the period is theirs. Values
+        that are NaN or masked are interpolated, and so are rows that are absent from a scan: the
+        result is then longer than `time`, and takes timelines of either length.
+        """
+        given = _columns(
+            azimuth=azimuth, elevation=elevation, pitch=pitch, angle_hwp=angle_hwp, time=time
+        )
+        unknown, rows = np.isnan(list(given.values())).any(0), np.arange(np.size(time))
+        whole = {name: interpolate(name, x, rows, len(rows)) for name, x in given.items()}
+        direction = whole["azimuth"], whole["elevation"]
+        require_resolved(whole["time"])
+        require_degrees(*direction, given["angle_hwp"][~np.isnan(given["angle_hwp"])])
+        check_horizon(whole["elevation"], is_continuous(*direction), recorded=True)
+        scan = scan.model_copy(update={"start": start_of(whole["time"], scan)})
+
+        given["time"] = time = steady_times(whole["time"])
+        rows = row_numbers(time, sampling_period(time) or scan.period_s, *direction)
+        count = rows[-1] + 1
+        whole = {name: interpolate(name, x, rows, count) for name, x in given.items()}
+        absent, guessed = np.ones((2, count), bool)
+        absent[rows], guessed[rows] = False, unknown
+        return replace(
+            cls.from_exact(whole, scan),
+            interpolated=guessed if guessed.any() else None,
+            absent=absent if absent.any() else None,
+        )
+
+    @classmethod
+    def from_exact(cls, columns: Mapping[str, NDArray], scan: ScanSettings) -> Self:
+        """From the four angles and the time of every sample, as a simulation has them."""
         from qubicml.instrument.astrometry import galactic_to_horizon, turn_to
 
-        given = dict(
-            zip((*ANGLES, "time"), (azimuth, elevation, pitch, angle_hwp, time), strict=True)
-        )
-        count = np.size(time)
-        if not count:
-            raise InputError("the pointing has no samples")
-        for name, values in given.items():
-            if np.shape(values) not in ((), (count,)):
-                raise InputError(
-                    f"{name} has shape {np.shape(values)}, but there are {count} times"
-                )
-            if bad := np.count_nonzero(~np.isfinite(values)):
-                raise InputError(f"{name} has {bad} values that are not finite")
-        arrays = {name: np.zeros(count) + values for name, values in given.items()}
-        site = scan.latitude_deg, scan.longitude_deg
-        to_horizon, velocity = galactic_to_horizon(
-            scan.astrometry, scan.start, arrays["time"], *site
-        )
-        mount = turn_to(arrays["azimuth"], arrays["elevation"], arrays["pitch"])
+        site, time = (scan.latitude_deg, scan.longitude_deg), columns["time"]
+        to_horizon, velocity = galactic_to_horizon(scan.astrometry, scan.start, time, *site)
+        mount = turn_to(columns["azimuth"], columns["elevation"], columns["pitch"])
         return cls(
-            **arrays,
-            period=_sampling_period(arrays["time"]) or scan.period_s,
+            **{name: np.asarray(x, dtype=float) for name, x in columns.items()},
+            period=sampling_period(time) or scan.period_s,
             start=scan.start,
             latitude=scan.latitude_deg,
             longitude=scan.longitude_deg,
@@ -74,6 +99,11 @@ class Pointing:
             galactic_to_instrument=mount @ to_horizon,
             velocity=velocity,
         )
+
+    @property
+    def recorded(self) -> NDArray:
+        """The numbers of the samples that are not absent."""
+        return np.arange(len(self)) if self.absent is None else np.flatnonzero(~self.absent)
 
     def __len__(self) -> int:
         return len(self.time)
@@ -89,10 +119,17 @@ class Pointing:
         return [0, *(np.flatnonzero((steps > GAP_PERIODS) | (steps < 0)) + 1).tolist()]
 
 
-def _sampling_period(time: NDArray) -> float | None:
-    """The mean of the usual steps, which averages away the rounding of large times."""
-    steps = np.diff(time)
-    steps = steps[steps > 0]
-    if not steps.size:
-        return None
-    return float(steps[steps <= GAP_PERIODS * np.quantile(steps, 0.5, method="lower")].mean())
+def _columns(**given: Any) -> dict[str, NDArray]:
+    """With a value for each time, which is NaN where it is missing."""
+    if not (count := np.size(given["time"])):
+        raise InputError("the pointing has no samples")
+    columns = {}
+    for name, values in given.items():
+        if np.shape(values) not in ((), (count,)):
+            raise InputError(f"{name} has shape {np.shape(values)}, but there are {count} times")
+        column = np.zeros(count) + nan_where_masked(values)
+        column[missing(column)] = np.nan
+        if np.isnan(column).all():
+            raise InputError(f"{name} has no value that is finite")
+        columns[name] = column
+    return columns

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from qubicml.errors import InputError
 from qubicml.instrument.astrometry import galactic_to_equator, galactic_to_horizon, turn_to
 from qubicml.instrument.pointing import Pointing
+from qubicml.instrument.pointing_checks import check_horizon
 from qubicml.settings import ScanSettings
 
 Random = np.random.RandomState  # the generator whose stream qubicsoft's seeds refer to
@@ -29,7 +30,8 @@ def make_pointing(scan: ScanSettings) -> Pointing:
     starts = np.arange(scan.scans) * (count * scan.period_s + scan.gap_s)
     parts = [strategy(scan, start, elapsed, random) for start in starts]
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return Pointing.from_angles(**joined, scan=scan)
+    check_horizon(joined["elevation"], scan.kind == "sweep", recorded=False)
+    return Pointing.from_exact(joined, scan)
 
 
 def _random(scan: ScanSettings, start: float, elapsed: NDArray, random: Random) -> dict:
