@@ -19,6 +19,8 @@ from operators.core.spaces import SkySpace, Space
 from operators.instrument.peak_table import PeakTable
 from operators.instrument.regrouping import mix_bands
 
+CACHED_VALUES = 2**17
+
 
 @dataclass(frozen=True, eq=False)
 class FusedPointing:
@@ -141,7 +143,7 @@ def _moved(values: Tensor, source: Tensor | None, target: Tensor | None, size: i
     """out[..., target] = values[..., source] and zero elsewhere, where None is every pixel."""
     rows = values.flatten(0, -2)
     rows = rows if source is None else rows.index_select(1, source)
-    rows = rows if target is None else rows.new_zeros(len(rows), size).index_copy_(1, target, rows)
+    rows = rows if target is None else _zeros(rows, len(rows), size).index_copy_(1, target, rows)
     return rows.unflatten(0, values.shape[:-1])
 
 
@@ -192,16 +194,16 @@ class CompiledPointing(nn.Module):
         timelines = None if self.source else values.contiguous()
         if self.target:
             maps, pixels = pointing.mixing.shape[1], len(pointing.table.pixels)
-            out = values.new_zeros(len(values), maps, stokes, pixels)
+            out = _zeros(values, len(values), maps, stokes, pixels)
         else:
-            out = timelines = _empty(values, (len(values), *pointing.timeline_shape))
+            out = timelines = _zeros(values, len(values), *pointing.timeline_shape)
 
         for plane, (pass_, scale) in enumerate(zip(self.passes, self.scales, strict=True)):
             own, mixing = pointing.maps_of(plane), pass_.layer_mixing
             layers = None if skies is None else _mix(mixing, skies[:, own])
             sums = backend.run(pass_, layers, None if timelines is None else timelines[:, plane])
             if sums is not None:
-                out[:, own] += _mix(scale * mixing.T.double(), sums[:, :, :stokes].double())
+                _add_mixed(out[:, own], scale * mixing.T.double(), sums[:, :, :stokes])
         return self.target.to_sky(out) if self.target else out
 
 
@@ -209,15 +211,25 @@ def _mix(matrix: Tensor, skies: Tensor) -> Tensor:
     return skies * matrix if matrix.numel() == 1 else mix_bands(matrix, skies)
 
 
+def _add_mixed(out: Tensor, matrix: Tensor, sums: Tensor) -> None:
+    """out += matrix · sums, in float64.
+
+    The kernels lay their sums out by pixel, so the CPU takes as many at a time as its cache holds.
+    """
+    pixels = max(CACHED_VALUES // sums[..., 0].numel(), 1) if sums.is_cpu else sums.shape[-1]
+    for target, source in zip(out.split(pixels, -1), sums.split(pixels, -1), strict=True):
+        target += _mix(matrix, source.double())
+
+
 def _size(gains: NDArray) -> float:
     return float(np.abs(gains).max()) or 1.0
 
 
-def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _zeros(like: Tensor, *shape: int) -> Tensor:
     # NumPy asks for huge pages, which the system hands over several times faster than torch's.
     if like.is_cpu:
-        return torch.from_numpy(np.empty(shape, like.numpy().dtype))
-    return like.new_empty(shape)
+        return torch.from_numpy(np.zeros(shape, like.numpy().dtype))
+    return like.new_zeros(shape)
 
 
 class _Fused(Operator):

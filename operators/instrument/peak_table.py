@@ -117,13 +117,6 @@ class PeakTable:
     def merged(self) -> MergedRuns | None:
         return self.runs and MergedRuns(self.pixels, self.runs)
 
-    def shrink(self) -> int:
-        """Drop what is found again on demand if there are `runs`. Returns the bytes that stay."""
-        for name in ("index", "position") if self.runs else ():
-            vars(self).pop(name, None)
-        arrays = *vars(self).values(), *(self.runs or ())
-        return sum(x.nbytes for x in arrays if isinstance(x, np.ndarray))
-
     def _check_geometry(self) -> None:
         """The kernels index without bounds checks, so nothing off the sphere may reach them."""
         if not 1 <= self.nside <= 8192 or self.nside & (self.nside - 1):

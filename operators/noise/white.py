@@ -60,17 +60,17 @@ class WhiteWeights(Operator):
 
     def chi_squared_by_detector(self, timelines: Tensor) -> NDArray:
         """Each detector's part of dᵀW d, summed in float64."""
-        rows = timelines.detach().reshape(-1, timelines.shape[-1]).contiguous().numpy()
-        weights, sums = self.whole_mask().reshape(rows.shape).numpy(), np.empty(len(rows))
+        rows = timelines.reshape(-1, timelines.shape[-1]).contiguous().numpy(force=True)
+        weights, sums = self.whole_mask().reshape(rows.shape).numpy(force=True), np.empty(len(rows))
         masked = self.mask is not None
         in_threads(lambda own: squares(own, rows, weights, masked, sums), np.arange(len(rows)))
-        return (sums.reshape(*timelines.shape[:-1], 1) / self.sigma.numpy() ** 2)[..., 0]
+        return (sums.reshape(*timelines.shape[:-1], 1) / self.sigma.numpy(force=True) ** 2)[..., 0]
 
     def valid_by_detector(self) -> NDArray:
         """The number of each detector's samples that have weight."""
         alive = self.sigma.isfinite().expand(*self.input_space.shape[:-1], 1)[..., 0]
         counts = self.input_space.samples if self.mask is None else self.mask.count_nonzero(-1)
-        return (alive * counts).numpy()
+        return (alive * counts).numpy(force=True)
 
     def count_valid(self) -> int:
         return int(self.valid_by_detector().sum())

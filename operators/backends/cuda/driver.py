@@ -53,12 +53,13 @@ def _entries(table: Table, device: torch.device) -> list[Tensor]:
 def _lent_to_numba(device: torch.device) -> Iterator[Callable[[Tensor], Any]]:
     """Gives the function that views a tensor as numba's array.
 
-    torch does not tell numba its stream, so each waits for the other.
+    numba takes up the device that torch has made current, but is not told torch's stream, so each
+    waits for the other.
     """
     if device.type == "cpu":  # the simulator
         yield Tensor.numpy
         return
-    with cuda.gpus[device.index]:
-        torch.cuda.current_stream(device).synchronize()
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
         yield cuda.as_cuda_array
-        cuda.synchronize()
+        torch.cuda.synchronize()
