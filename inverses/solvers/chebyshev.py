@@ -18,6 +18,8 @@ from inverses.solvers.stopping import LEAST_AMPLIFICATION, Monitor, Stopping
 MAX_TERMS = 18
 # In the fit, the weight of the whole spectrum, relative to the residual that the filter leaves.
 SPREAD_WEIGHT = 1.0
+# The check's own M r gives one more step, of this over λ. Any below two lowers every mode's error.
+LAST_STEP, USUAL_LAMBDA_MAX = 1.4, 2.0
 
 
 class Polynomial(NamedTuple):
@@ -45,6 +47,8 @@ class Chebyshev(ConjugateGradient):
     ) -> None:
         super().__init__(equations, preconditioner, stopping)
         self.polynomial, self.amplification = polynomial, polynomial.amplification
+        if len(polynomial.coefficients):
+            self.step = LAST_STEP / polynomial.lambda_max
 
     @classmethod
     @torch.no_grad()
@@ -58,11 +62,11 @@ class Chebyshev(ConjugateGradient):
         """The filter with the least χ² for data like these, and as many terms as they need."""
         stopping = stopping or Stopping()
         brief = replace(stopping, max_passes=min(MAX_TERMS, stopping.max_passes))
-        trial = cls(equations, preconditioner, Polynomial(torch.zeros(0).double()), brief)
-        (monitor,), normal = trial._prepare(data, None, None)
+        (monitor,), normal = ConjugateGradient(equations, preconditioner, brief).monitors(data)
+        monitor.step = LAST_STEP / USUAL_LAMBDA_MAX
         run = Iteration(monitor.solution.sky, monitor.projected, monitor)
         iterate(normal, preconditioner, run)
-        polynomial = trial.polynomial
+        polynomial = Polynomial(torch.zeros(0, dtype=torch.float64))
         if steps := len(run.rhos) - 1:
             fitted = _fit_to_steps(np.array(run.alphas[:steps]), np.array(run.rhos))
             polynomial = Polynomial(*fitted, run.amplification())

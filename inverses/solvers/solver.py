@@ -25,7 +25,8 @@ class ConjugateGradient:
     samples, and each stops by itself.
     """
 
-    amplification = LEAST_AMPLIFICATION
+    #: As `Monitor` takes them.
+    amplification, step = LEAST_AMPLIFICATION, 0.0
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class ConjugateGradient:
         precision: torch.dtype | None = None,
     ) -> list[Solution]:
         """For each set along the batch axes. `precision` is for a right side's passes."""
-        monitors, normal = self._prepare(data, callback, precision)
+        monitors, normal = self.monitors(data, callback, precision)
         groups = [monitors] if len(monitors) >= LEAST_BATCH else [[one] for one in monitors]
         return [solution for group in groups for solution in self._in_step(normal, group)]
 
@@ -59,9 +60,10 @@ class ConjugateGradient:
         iterate(normal, self.preconditioner, *(run for one, run in pairs if one.solution.failed))
         return [monitor.finish(run) for monitor, run in pairs]
 
-    def _prepare(
-        self, data: Any, callback: Callback | None, precision: torch.dtype | None
+    def monitors(
+        self, data: Any, callback: Callback | None = None, precision: torch.dtype | None = None
     ) -> tuple[list[Monitor], LinearMap]:
+        """One for each member of the batch; and A, in the precision for these data."""
         equations = self.equations
         if not isinstance(data, RightSide):
             if not callable(data):
@@ -74,7 +76,7 @@ class ConjugateGradient:
         if trusted and data.power is not None:
             powers = np.ravel(data.power).tolist()
         monitors = [
-            Monitor(equations, self.stopping, *pair, callback, self.amplification)
+            Monitor(equations, self.stopping, *pair, callback, self.amplification, self.step)
             for pair in zip(members, powers, strict=True)
         ]
         return monitors, partial(equations, precision=precision)

@@ -1,6 +1,7 @@
 """When a solve is good enough."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import cast
 
 import torch
@@ -44,6 +45,7 @@ class Monitor:
     Args:
         power: the χ² of x = 0, if the solve may stop within the noise.
         amplification: the least that eᵀAe is over rᵀMr.
+        step: for a fitted filter, the length of a last step along M r.
     """
 
     def __init__(
@@ -54,7 +56,9 @@ class Monitor:
         power: float | None,
         callback: Callback | None = None,
         amplification: float = LEAST_AMPLIFICATION,
+        step: float = 0.0,
     ) -> None:
+        self.step = step
         self.equations, self.stopping, self.callback = equations, stopping, callback
         self.projected, self.power, self.amplification = projected, power, amplification
         self.solution = Solution(torch.zeros_like(projected), Status.MAX_PASSES, 0)
@@ -81,12 +85,26 @@ class Monitor:
         self._sound = self._sound if solution.astray else run.solution
         if run.alphas:
             self.count_pass(run.solution)
-        error = run.amplification(self.amplification) * min(run.rhos[-1], JUDGED_MARGIN * judged)
-        converged = solution.history[-1] <= self.stopping.tolerance or (
-            solution.passes >= LEAST_PASSES and imbalance * error <= self._allowed(run)
-        )
+        converged = solution.history[-1] <= self.stopping.tolerance
+        if not converged and solution.passes >= LEAST_PASSES:
+            amplification = run.amplification(self.amplification)
+            error = amplification * min(run.rhos[-1], JUDGED_MARGIN * judged)
+            length, direction, left = self._last_step(run, amplification)
+            if converged := imbalance * error * left <= self._allowed(run):
+                solution.sky = run.solution.add(direction, alpha=length)
         solution.status = Status.CONVERGED if converged else Status.MAX_PASSES
         return converged or solution.passes >= self.stopping.max_passes
+
+    def _last_step(self, run: Iteration, amplification: float) -> tuple[float, Tensor, float]:
+        """The length and direction of a step that needs no pass, and the share of the error left.
+
+        A pass serves only to find a step's best length and the next residual. The lengths change
+        slowly, and a last step has no use for a residual.
+        """
+        if self.step or len(run.alphas) < LEAST_PASSES:
+            return self.step, run.preconditioned, 1 - self.step / amplification
+        falls = [after / before for before, after in pairwise(run.rhos[-LEAST_PASSES:])]
+        return min(run.alphas[-LEAST_PASSES:]), run.direction, min(max(falls), 1.0)
 
     def finish(self, run: Iteration) -> Solution:
         """After a failure the sky is the last that rounding had not led astray."""
