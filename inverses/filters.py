@@ -1,6 +1,6 @@
 """The map filter of least error: a learned Wiener filter on E and B."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from inverses.solvers.conjugate_gradient import Iteration, solve_until, with_gra
 from inverses.solvers.covariance import PixelCovariance
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.pixel_blocks import inverse_root, times
-from inverses.training import minimise
 from operators.core.harmonics import Harmonics
 from operators.core.spaces import SpaceError
 
@@ -94,10 +93,12 @@ class WienerFilter:
             whitened = with_gradient(whitened, source - system(whitened), solve)
         return spread(whitened)
 
-    def learn(self, pairs: Sequence[tuple[Tensor, Tensor]], steps: int = 1) -> None:
-        """Minimise the error on the patch, from pairs of unbiased and true skies on its pixels."""
+    def learn(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Take S from the true skies, of pairs of unbiased and true skies on the pixels seen.
+
+        For Gaussian skies, their own spectra give the least error.
+        """
         equations = self.equations
-        # For Gaussian skies the best spectra are the skies' own, so start from those.
         taper = equations.depth.sqrt()
         powers = []
         for _, sky in pairs:
@@ -109,13 +110,6 @@ class WienerFilter:
         ratio = torch.from_numpy(np.mean(powers, axis=0)) / (self._unit * self.harmonics.pixel_area)
         at_knots = ratio[:, 2:] @ self._hats[:, 2:].T / self._hats[:, 2:].sum(1).clamp(min=1e-9)
         self.log_spectra.data.copy_(at_knots.clamp(1e-6, MAX_SIGNAL_TO_NOISE).log())
-
-        def losses() -> Iterable[Tensor]:
-            for unbiased, sky in pairs:
-                errors = equations.by_map(self(unbiased) - sky)
-                yield errors.mT[equations.patch][:, 1:].square().mean()
-
-        minimise(losses, [self.log_spectra], steps)
 
 
 class _HarmonicFilter(torch.autograd.Function):

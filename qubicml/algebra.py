@@ -10,6 +10,7 @@ from inverses.analytic import (
 from inverses.base import Inverse, inverts
 from inverses.dynamic import BolometerInverse, ContinuousBolometerInverse
 from inverses.filters import WienerFilter
+from inverses.fitting.chain import derivative_test
 from inverses.projection import ChebyshevInverse, MinimumErrorInverse
 from inverses.solvers.chebyshev import Chebyshev
 from inverses.solvers.covariance import pixel_covariance
@@ -26,6 +27,7 @@ from operators.core.base import Adjoint, Operator
 from operators.core.blocks import BlockColumn, BlockDiagonal, BlockRow, Identity, Sum
 from operators.core.checks import condition_number, dot_test
 from operators.core.harmonics import Harmonics
+from operators.core.parameters import Constant
 from operators.core.sequential import Sequential
 from operators.core.spaces import ProductSpace, SkySpace, SpaceError, TimelineSpace
 from operators.instrument.bolometer import Bolometer

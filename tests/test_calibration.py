@@ -4,13 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from conftest import make_acquisition, random_sky, relative_error
 
 import qubicml
 from qubicml import Parameter, Standing
-from qubicml.fitting.model import Jacobian, Model
-from qubicml.fitting.parameters import Layout
 from qubicml.instrument.constants import CONSTANTS
 
 FACTORS = ["atmosphere_transmission", "aperture", "bandwidth", "optics_transmission"]
@@ -68,18 +65,18 @@ def slow_detectors(nominal):
     return miscalibrated(nominal, tau=0.013)
 
 
-@pytest.mark.parametrize("name", [*CONSTANTS, "peak_2"])
-def test_each_derivative_against_a_difference(bilinear, name):
-    acquisition = bilinear.with_constants(leakage=0.1, plate_efficiency=0.9, pitch=0.01)
-    layout, model = Layout(acquisition, name), Model(acquisition)
-    sky = torch.from_numpy(random_sky(acquisition) * [[0.1], [1], [1]])
-    ours = Jacobian(model, layout, sky, model(sky))(np.ones(1))
-    step = 1e-5 * layout.units(layout.start).item()
-    above, below = (
-        acquisition.with_constants(**{name: layout.to_si(layout.start + x)}).operator()(sky)
-        for x in (step, -step)
-    )
-    assert relative_error(ours, (above - below) / (2 * step)) < 0.03
+def test_a_chain_takes_each_constant_as_its_acquisition_does(bilinear):
+    generator, values = np.random.default_rng(0), {}
+    for name in [*CONSTANTS, "peak_2"]:
+        size = 1 if bilinear.constants.describe(name).shared_only else 16
+        values[name] = bilinear.constants[name].item() * generator.normal(1, 0.01, size)
+        values[name] += 0 if values[name].any() else generator.normal(0, 0.01, size)
+    estimates = {name: qubicml.Estimate(x, 0 * x, "", None, x) for name, x in values.items()}
+    fit, sky = qubicml.Fit(estimates, None), random_sky(bilinear)
+    chain, rebuilt = fit.apply(bilinear.operator()), fit.apply(bilinear).operator()
+    assert relative_error(chain(sky), rebuilt(sky)) < 1e-12
+    errors = qubicml.derivative_test(chain, step=1e-5)
+    assert set(errors) == set(bilinear.constants.known) and max(errors.values()) < 0.03
 
 
 def test_an_operator_and_its_inverse_share_the_fitted_value(slow_detectors):

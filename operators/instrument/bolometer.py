@@ -1,6 +1,7 @@
 """The bolometer's lag, B."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,36 @@ from torch import Tensor, nn
 from operators.backends.cpu.lag import lag
 from operators.backends.cpu.threads import in_threads
 from operators.core.base import Operator, View, constant
+from operators.core.parameters import Constant, Coordinate, Derivative, Physical
 from operators.core.spaces import TimelineSpace
 
+TAU = Constant("s", (0, np.inf))
+# A fit keeps τ above Δt over this, where exp(Δt/τ)² is still within float64's range.
+SHORTEST_LAG = 300
 
-class Bolometer(Operator):
+
+@dataclass(frozen=True)
+class LagCoordinate(Coordinate):
+    """u = 1/(exp(Δt/τ) − 1). B⁻¹ is linear in u, so the slope of χ² in u stays where τ ≪ Δt."""
+
+    period: float
+
+    def from_si(self, values: NDArray) -> NDArray:
+        with np.errstate(divide="ignore"):
+            return 1 / np.expm1((self.period / values).clip(max=SHORTEST_LAG))
+
+    def to_si(self, x: NDArray) -> NDArray:
+        return self.period / np.log1p(1 / x)
+
+    def slope(self, x: NDArray) -> NDArray:
+        """dτ/du = τ²/(Δt u (1 + u))."""
+        return self.to_si(x) ** 2 / (self.period * x * (1 + x))
+
+    def scale(self, x: NDArray) -> NDArray:
+        return np.ones_like(x)
+
+
+class Bolometer(Physical):
     """B: y_t = a y_{t−1} + (1 − a) x_t, with a = exp(−Δt/τ) and y = x at the start of each scan.
 
     `tau` (a number, (detector,) or (focal plane, detector)) and `period` are in seconds. `starts`
@@ -33,6 +60,20 @@ class Bolometer(Operator):
             raise ValueError("the bolometer needs tau ≥ 0 and period > 0")
         self.period = period
         self.edges = space.scan_edges(starts)
+        self.constants = {"tau": replace(TAU, coordinate=LagCoordinate(period))}
+
+    @property
+    def values(self) -> Mapping[str, NDArray]:  # type: ignore[override]
+        return {"tau": np.atleast_2d(self.tau.detach().cpu().double().numpy().copy())}
+
+    def set_constants(self, values: Mapping[str, NDArray]) -> None:
+        if (tau := values.get("tau")) is not None:
+            tensor = constant(tau if len(tau) > 1 else tau.squeeze()).to(self.tau)
+            self.tau = nn.Parameter(tensor, self.tau.requires_grad)
+
+    def differentiate(self, name: str) -> Derivative:
+        """dB/du = −B d(B⁻¹)/du B, and B⁻¹y = y + u (y_t − y_{t−1})."""
+        return Derivative(terms=[(self, _Falls(self), self)])
 
     def decay(self) -> Tensor:
         """a, as (detector,) or (focal plane, detector)."""
@@ -61,6 +102,15 @@ def steps(values: Tensor, edges: NDArray) -> Tensor:
     within = values.new_ones(values.shape[-1])
     within[edges[:-1]] = 0
     return values.diff(prepend=values[..., :1]) * within
+
+
+class _Falls(View):
+    """y_{t−1} − y_t, within the bolometer's scans."""
+
+    operator: Bolometer
+
+    def forward(self, values: Tensor) -> Tensor:
+        return steps(values, self.operator.edges).neg_()
 
 
 class _Lag(torch.autograd.Function):

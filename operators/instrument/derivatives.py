@@ -1,35 +1,54 @@
-"""Derivatives of a fused pointing in its constants, which the same kernel runs."""
+"""The geometry that places P's peaks, and how its pointing matrix changes as they move."""
 
+from collections.abc import Mapping
 from copy import copy
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from operators.backends.cpu.bilinear import Rings, find_rates
 from operators.backends.cpu.threads import in_threads
-from operators.instrument.fused_pointing import FusedPointing
+from operators.instrument.peak_table import PeakTable
+
+# In m or rad, for the rates of change of the optics, which are smooth and in float64.
+GEOMETRY_STEP = 1e-8
 
 
-def in_response(pointing: FusedPointing, intensity: Any, polarised: Any) -> FusedPointing:
-    """For the rates d ln r_I and d ln r_P, which broadcast to (sub-band, detector)."""
-    to_intensity, to_polarised = pointing.response
-    return pointing.replace(response=np.array([to_intensity * intensity, to_polarised * polarised]))
+class Optics(NamedTuple):
+    """Where the peaks look and how much they carry."""
+
+    rotations: NDArray  # (sample, 3, 3)
+    directions: NDArray  # (sub-band, detector, peak, 3)
+    axes: NDArray  # like `directions`
+    weights: NDArray  # (sub-band, detector, peak)
 
 
-def in_angle(pointing: FusedPointing, rate: float) -> FusedPointing:
-    """For a turn of every response to Q and U at the rate dχ."""
-    return in_response(pointing, 0, rate).replace(plate=pointing.plate[:, ::-1] * [-1, 1])
+class Geometry(Protocol):
+    """The optics as a function of named constants."""
+
+    @property
+    def optics(self) -> Optics: ...
+
+    @property
+    def values(self) -> Mapping[str, NDArray]:
+        """All the constants that the optics depend on, as (focal plane, detector)."""
+
+    @property
+    def peak_names(self) -> list[str]:
+        """Those that are a factor on one peak, from the centre outward."""
+
+    def moved(self, changes: Mapping[str, NDArray]) -> "Geometry":
+        """The same with other values of some constants."""
 
 
-def in_position(
-    pointing: FusedPointing, rotations: NDArray, directions: NDArray, axes: NDArray
-) -> list[FusedPointing]:
-    """Two terms, for the rates of change of a bilinear table's arrays of these names.
+def rate_tables(table: PeakTable, rates: Optics) -> tuple[PeakTable, PeakTable]:
+    """Two copies of a bilinear table, for the `rates` of change of its optics.
 
-    The peaks move across the pixels, and their polarisation axes turn on the sky.
+    In the first each interpolation weight is replaced by its rate of change. In the second it is
+    multiplied by the rate at which the peak's Q and U turn.
     """
-    table = pointing.table
+    rotations, directions, axes, _ = rates
     if table.taps == 1:
         raise ValueError("a look-up of the nearest pixel has no derivative in position")
     second_axes = np.cross(table.directions, table.axes)
@@ -50,4 +69,4 @@ def in_position(
     in_threads(work, table.samples)
     turned.shares = angle_rates.repeat(table.taps, axis=-1)
     turned.shares *= table.shares
-    return [pointing.replace(table=moved), in_angle(pointing, 1).replace(table=turned)]
+    return moved, turned

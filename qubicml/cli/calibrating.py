@@ -13,13 +13,14 @@ from qubicml.atomic import replacing
 from qubicml.cli.common import (
     NOT_CONVERGED,
     EstimateNoise,
-    ObservationFile,
+    Memory,
+    ObservationFiles,
     Presmoothed,
     read_skies,
 )
 from qubicml.console import Device, Output, Overwrite, Unit, check_outputs, stages
 from qubicml.errors import InputError
-from qubicml.ranks import require_one_rank
+from qubicml.ranks import world
 
 if TYPE_CHECKING:
     from qubicml import Parameter
@@ -47,7 +48,7 @@ def _parameters(wanted: list[str], **options: list[str] | None) -> list["Paramet
 
 
 def calibrate(
-    observation_file: ObservationFile,
+    observation_files: ObservationFiles,
     fit: Annotated[
         list[str],
         Option(help="Constants, such as tau or tau,gain:detector; NAME:plane is also allowed."),
@@ -72,29 +73,36 @@ def calibrate(
     ] = False,
     estimate_noise: EstimateNoise = False,
     residuals: Annotated[
-        Path | None, Option(help="Write the timelines less the model here, as an observation.")
+        list[Path] | None,
+        Option(help="Write the timelines less the model here; give one for each observation."),
     ] = None,
     corner_plot: Annotated[Path | None, Option(help="Draw the shared values here.")] = None,
     detector_plot: Annotated[Path | None, Option(help="Draw the focal plane here.")] = None,
     unit: Unit = None,
+    memory: Memory = None,
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
-    """Measure constants of the instrument from an observation. All numbers are in SI units."""
-    require_one_rank("calibrate")
-    outputs = [output, residuals, corner_plot, detector_plot]
-    check_outputs(outputs, [observation_file, *(sky or [])], overwrite)
+    """Measure constants of the instrument from observations. All numbers are in SI units."""
+    from qubicml.fitting.calibration import Calibration
+
+    ranks, outputs = world(), [output, *(residuals or []), corner_plot, detector_plot]
+    check_outputs(outputs, [*observation_files, *(sky or [])], overwrite)
+    if residuals and len(residuals) != len(observation_files):
+        raise InputError(
+            f"give --residuals once for each of the {len(observation_files)} observations"
+        )
     if (presmoothed or unit) and not sky:
         raise InputError("--presmoothed and --unit describe the map of --sky, which is missing")
     parameters = _parameters(fit, start=start, bounds=bounds, prior=prior)
     with stages(4) as stage:
         stage("reading")
         qubicml.set_device(device)
-        observation = qubicml.read_observation(observation_file)
-        skies = read_skies(sky, observation.acquisition, unit) if sky else None
+        dataset = qubicml.Dataset(observation_files, memory)
+        skies = read_skies(sky, dataset.acquisition, unit) if sky else None
         stage("fitting")
-        result = qubicml.calibrate(
-            observation,
+        calibration = Calibration(
+            dataset,
             parameters,
             skies,
             presmoothed=presmoothed,
@@ -103,15 +111,17 @@ def calibrate(
             progress=lambda step, chi: stage(f"step {step}, reduced χ² {chi:.5g}", again=True),
         )
         stage("writing")
-        qubicml.write_fit(output, result, overwrite)
-    print(f"{output}: {'a blind fit' if result.blind else 'a fit to a known sky'}\n{result}")
-
-    if residuals and result.residuals is not None:
-        left = replace(result.apply(observation), tod=result.residuals)
-        qubicml.write_observation(residuals, left, overwrite)
+        result = calibration.fit
+        ranks.on_leader(lambda: qubicml.write_fit(output, result, overwrite))
+    if not ranks.rank:
+        print(f"{output}: {'a blind fit' if result.blind else 'a fit to a known sky'}\n{result}")
+    if residuals:
+        calibration.write_residuals(residuals, overwrite)
+    if ranks.rank:
+        return
     if detector_plot:
         with replacing(detector_plot, overwrite) as temporary:
-            qubicml.plot_focal_plane(result, observation.acquisition).savefig(temporary)
+            qubicml.plot_focal_plane(result, dataset.acquisition).savefig(temporary)
     if corner_plot:
         with replacing(corner_plot, overwrite) as temporary:
             qubicml.plot_corner(result).savefig(temporary)

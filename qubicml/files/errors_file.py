@@ -22,5 +22,11 @@ def write_errors(path: str | PathLike, errors: MapErrors, overwrite: bool = Fals
         tables.append(sky_table(f"BAND{band}", maps.nside, maps.pixels, columns))
         tables[-1].header["FREQ"] = about.frequency_ghz
     left_open = dict.fromkeys(name for one in errors.fit.degeneracies for name in one.names)
-    keys = dict(FORMAT="qubicml errors", FORMVER=VERSION, LEFTOPEN=",".join(left_open))
-    write_tables(path, tables, overwrite, **keys)
+    write_tables(
+        path,
+        tables,
+        overwrite,
+        FORMAT="qubicml errors",
+        FORMVER=VERSION,
+        LEFTOPEN=",".join(left_open),
+    )

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
+from inverses.fitting.null_space import covariance_root
 from qubicml.atomic import replacing
 from qubicml.errors import InputError, reading
-from qubicml.fitting.null_space import covariance_root
 from qubicml.fitting.result import Degeneracy, Estimate, Fit, Standing
-from qubicml.instrument.constants import CONSTANTS, PEAK
+from qubicml.instrument.constants import instrument_constant
 from qubicml.settings import Section
 
 VERSION = 1
@@ -130,7 +130,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _estimate(name: str, entry: _Entry) -> Estimate:
-    unit = CONSTANTS.get(name, PEAK).unit
+    # The unit of any other operator's parameter is checked when the fit is applied to its chain.
+    constant = instrument_constant(name)
+    unit = constant.unit if constant else entry.unit or ""
     if entry.unit not in (None, unit):
         raise InputError(f"{name} must be in {unit or 'no unit'}, not {entry.unit!r}")
     value = np.array(entry.value, dtype=float)

@@ -1,156 +1,225 @@
-"""Fitting the instrument's constants to an observation."""
+"""Fitting the parameters of the forward model to observations."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from math import ceil
+from os import PathLike
 from typing import Any
 
 import numpy as np
 import torch
-from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
 
-from qubicml.data.noise import NoiseModel
-from qubicml.data.observation import Observation
-from qubicml.data.simulation import sub_band_skies
+from inverses.fitting.chain import is_bilinear
+from inverses.fitting.descent import Descent, Progress, descend
+from inverses.fitting.fisher import ROUGH, FisherMatrix, measure_fisher
+from inverses.fitting.jacobian import as_rows, row_products
+from inverses.fitting.layout import Layout
+from inverses.fitting.model import Explained
+from inverses.fitting.problem import Point, Problem
+from operators.core.base import Operator
+from operators.core.checks import require_linear
+from operators.core.parameters import FitError
+from qubicml.data.dataset import Dataset
 from qubicml.errors import InputError
-from qubicml.fitting.descent import Descent, Progress, descend
-from qubicml.fitting.information import ROUGH, measure_information
-from qubicml.fitting.model import Model, as_rows, row_products
-from qubicml.fitting.parameters import Layout, Wanted
-from qubicml.fitting.problem import Point, Problem
-from qubicml.fitting.result import Fit, with_bilinear
+from qubicml.fitting.campaign import Campaign, KnownSky
+from qubicml.fitting.parameters import Wanted, detectors_of, layout_for
+from qubicml.fitting.residuals import Reader, count_valid, noise_shown, pieces, write_pieces
+from qubicml.fitting.result import BILINEAR_CHAIN, Fit, with_bilinear
 from qubicml.fitting.verdict import Verdict
+from qubicml.mapmaking.equations import Chain
+from qubicml.mapmaking.map_maker import Sources
+from qubicml.memory import BATCH_BYTES
 
 # The χ² that a last step may be expected to gain, for each value: near the minimum, and at it.
 NEAR, THERE = 1.0, 1e-3
 ROUNDS = 3
-# A sample is left out if the sky's holes hold more than this share of what it reads.
-HOLE_SHARE = 1e-6
-# Estimated noise is kept above this share of the timelines' RMS, well clear of float32's rounding.
-QUIETEST = 1e-5
+# Chunks that were warmed up for one τ serve up to this multiple of it, to a part in 10⁵.
+WARM_UP_SLACK = 1.7
+POINTS_HELD = 3  # the start of a descent, its latest point and a trial
 
 
-@torch.no_grad()
 def calibrate(
-    observation: Observation,
+    observation: Sources,
     parameters: Wanted,
     sky: Any = None,
     *,
+    chain: Chain = None,
     presmoothed: bool = False,
     bilinear: bool = False,
     estimate_noise: bool = False,
     progress: Progress | None = None,
 ) -> Fit:
-    """Minimise (d − H(θ) s)ᵀ W (d − H(θ) s) and the priors over the constants θ.
+    """Minimise Σ (d − H(θ) s)ᵀ W (d − H(θ) s) and the priors over the parameters θ.
 
     Args:
+        observation: one, or a `Dataset` or a list of several. Under MPI, call it on all ranks.
         parameters: names such as "tau" or "gain:detector", or `Parameter`s.
         sky: s in µK_CMB, as `observe` takes it. Without it the fit is blind, and solves for s too.
+        chain: H in place of the instrument's own, or a function that builds it from each
+            observation's acquisition. Its operators' `torch.nn.Parameter`s can be fitted by name.
         presmoothed: the sky already holds the peak's Gaussian.
         bilinear: use the bilinear projection, whatever the observation's settings say.
-        estimate_noise: take W from the residuals, as is done if the observation states no noise.
+        estimate_noise: take W from the residuals, as is done if an observation states no noise.
     """
-    if bilinear:
-        observation = replace(observation, acquisition=with_bilinear(observation.acquisition))
-    acquisition = observation.acquisition
-    layout = Layout(acquisition, parameters)
-    moving = layout.names[layout.kinds == "position"]
-    if moving.size and acquisition.settings.sky.projection != "bilinear":
-        raise InputError(
-            f"{moving[0]} needs the bilinear projection, since the nearest pixel has no gradient "
-            "in position: give --bilinear (bilinear=True)"
-        )
-    if not observation.tod.any():
-        raise InputError("the timelines are all zero")
-    if sky is not None:
-        sky = sub_band_skies(acquisition, sky, presmoothed)
-        observation = _without_holes(observation, np.isnan(sky).any((0, 1)), bool(moving.size))
-        sky = np.nan_to_num(sky)
-
-    noise, vector = observation.noise, layout.start
-    if estimate_noise or noise is None or not noise.sigma.any():
-        guess = _noise_of(observation.tod, observation)
-        point = _approach(Problem(observation, guess, layout, sky).at(vector), progress).point
-        absorbed = (point.problem.samples / point.problem.freedom) ** 0.5
-        noise, vector = _noise_of(_residuals(point) * absorbed, observation), point.vector
-
-    problem = Problem(observation, noise, layout, sky)
-    descent = _approach(problem.at(vector), progress)
-    for _ in range(ROUNDS):
-        point = _with_room_on_the_sky(descent.point)
-        information = measure_information(point)
-        descent = descend(point, information, THERE * len(layout), progress)
-        if descent.gain < 10 * (NEAR * len(layout) + 1e-3 * (problem.samples - problem.freedom)):
-            break
-
-    point, verdict = descent.point, Verdict(descent.point, information)
-    chi_squared = row_products(
-        as_rows([point.residual]), as_rows([point.weighted_residual])
-    ).ravel()
-    counts = len(acquisition.pointing) if observation.valid is None else observation.valid.sum(-1)
-    return Fit(
-        estimates=verdict.estimates,
-        covariance=verdict.covariance,
-        degeneracies=verdict.degeneracies,
-        blind=sky is None,
-        bilinear=bool(bilinear or moving.size),
-        converged=bool(descent.converged),
-        covariance_complete=information.complete,
-        chi_squared=point.chi_squared,
-        degrees_of_freedom=problem.freedom - len(layout) + information.null.shape[1],
-        detector_chi_squared=chi_squared / np.ravel(counts).clip(1),
-        residuals=_residuals(point) * (1 if observation.valid is None else observation.valid),
-    )
+    options = presmoothed, bilinear, estimate_noise, progress
+    return Calibration(Dataset.of(observation), parameters, sky, chain, *options).fit
 
 
-def _approach(point: Point, progress: Progress | None) -> Descent:
-    return descend(point, measure_information(point, ROUGH), NEAR * len(point.vector), progress)
+class Calibration:
+    """Does the work of `calibrate`, and keeps the best model beside the `fit`."""
 
+    @torch.no_grad()
+    def __init__(
+        self,
+        dataset: Dataset,
+        parameters: Wanted,
+        sky: Any = None,
+        chain: Chain = None,
+        presmoothed: bool = False,
+        bilinear: bool = False,
+        estimate_noise: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        self._members, self._progress = dataset.members, progress
+        dataset = dataset.with_acquisitions(with_bilinear) if bilinear else dataset
+        self._campaign = campaign = Campaign(dataset, chain)
+        self._layout = layout = layout_for(campaign.reference, parameters)
+        require_linear(campaign.reference)
+        campaign.require_same_detectors(layout)
+        _require_bilinear(campaign, layout, bilinear)
+        self._sky = None if sky is None else KnownSky(sky, presmoothed, campaign.acquisition)
+        self._warmed_for = campaign.warmed_for
+        self._dataset = self._usable(dataset if chain is None else dataset.uncut())
+        try:
+            descent, fisher = self._minimise(estimate_noise)
+        except FitError as error:
+            raise InputError(str(error)) from None
+        self._point = descent.point
+        self.fit = self._result(descent, fisher, bilinear or layout.moves_peaks)
 
-def _with_room_on_the_sky(point: Point) -> Point:
-    """A blind fit's sky is set up afresh if the peaks have left its pixels."""
-    problem = point.problem
-    if (
-        not problem.free_sky
-        or np.isin(point.model.acquisition.table.pixels, problem.free_sky.pixels).all()
-    ):
+    def _usable(self, dataset: Dataset) -> Dataset:
+        """In chunks that leave room for the fit, and without the samples that read a hole."""
+        dataset = dataset.with_noise(dataset.noise)  # a copy, which is not yet cut
+        dataset.batch = _room_needed(dataset, self._layout, blind=self._sky is None)
+        total = dataset.ranks.total
+        if not total(int(any(chunk.read().any() for chunk in dataset.chunks))):
+            raise InputError("the timelines are all zero")
+        if self._sky and self._sky.holes.any():
+            dataset = dataset.select(self._campaign.clear_of(self._sky, self._layout.moves_peaks))
+            if not total(int(any(map(count_valid, dataset.chunks)))):
+                raise InputError("every sample reads a pixel where the sky has no value")
+        return dataset
+
+    def _start(self, dataset: Dataset, vector: NDArray) -> Point:
+        data = self._campaign.measured(dataset, self._sky)
+        return Problem(data, self._layout, None if self._sky else vector).at(vector)
+
+    def _approach(self, point: Point) -> Point:
+        tolerance = NEAR * len(point.vector)
+        return descend(point, measure_fisher(point, ROUGH), tolerance, self._progress).point
+
+    def _minimise(self, estimate_noise: bool) -> tuple[Descent, FisherMatrix]:
+        size, vector = len(self._layout), self._layout.start
+        unknown = [estimate_noise or not (x and x.sigma.any()) for x in self._dataset.noise]
+        if any(unknown):
+            vector = self._estimate_noise(unknown)
+        point = self._approach(self._start(self._dataset, vector))
+        for _ in range(ROUNDS):
+            point = self._with_room(point)
+            fisher = measure_fisher(point)
+            descent = descend(point, fisher, THERE * size, self._progress)
+            point, problem = descent.point, descent.point.problem
+            if descent.gain < 10 * (NEAR * size + 1e-3 * (problem.samples - problem.freedom)):
+                break
+        return descent, fisher
+
+    def _estimate_noise(self, wanted: Sequence[bool]) -> NDArray:
+        """Take it from the residuals of a rough fit, whose vector is returned."""
+        dataset = self._dataset
+        guess = dataset.with_noise(noise_shown(dataset, lambda x: dataset.read(x).numpy(), wanted))
+        point = self._approach(self._start(guess, self._layout.start))
+        residuals, absorbed = _residuals(point), point.problem.samples / point.problem.freedom
+        noise = noise_shown(dataset, lambda x: residuals(x) * absorbed**0.5, wanted)
+        self._dataset = dataset.with_noise(noise)
+        return point.vector
+
+    def _with_room(self, point: Point) -> Point:
+        """Set up afresh if τ has outgrown the chunks' warm-up, or the peaks the sky's pixels."""
+        dataset, layout, free_sky = self._dataset, self._layout, point.problem.free_sky
+        tau = layout.to_si(point.vector)[layout.names == "tau"].max(initial=0)
+        if len(dataset.plan.chunks) > len(dataset) and tau > WARM_UP_SLACK * self._warmed_for:
+            self._dataset = dataset.with_acquisitions(lambda x: x.with_constants(tau=tau))
+            self._warmed_for = tau
+            return self._approach(self._start(self._dataset, point.vector))
+        if free_sky and not free_sky.holds(point.models):
+            return Problem(point.problem.data, layout, point.vector).at(point.vector)
         return point
-    problem.set_up_sky(point.vector)
-    return problem.at(point.vector)
+
+    def _result(self, descent: Descent, fisher: FisherMatrix, bilinear: bool) -> Fit:
+        point, dataset = descent.point, self._dataset
+        verdict, by_detector, residuals = Verdict(point, fisher), np.zeros(0), None
+        if not self._campaign.stranger:
+            zeros = np.zeros((2, np.prod(detectors_of(self._campaign.reference))))
+            chi_squared, counts = point.chunks.sum(_by_detector, zeros)
+            by_detector = chi_squared / counts.clip(1)
+        if len(dataset) == 1 and dataset.members[0].in_memory:
+            parts = [values for _, values, _ in pieces(dataset, 0, _residuals(point))]
+            residuals = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+        return Fit(
+            estimates=verdict.estimates,
+            covariance=verdict.covariance,
+            degeneracies=verdict.degeneracies,
+            blind=self._sky is None,
+            bilinear=bilinear,
+            converged=bool(descent.converged),
+            covariance_complete=fisher.complete,
+            chi_squared=float(point.chi_squared),
+            degrees_of_freedom=point.problem.freedom - len(self._layout) + fisher.null.shape[1],
+            detector_chi_squared=by_detector,
+            residuals=residuals,
+        )
+
+    @torch.no_grad()
+    def write_residuals(self, paths: Sequence[str | PathLike], overwrite: bool = False) -> None:
+        """Each observation less the model, chunk by chunk. All ranks call it; the first writes."""
+        for number, (path, member) in enumerate(zip(paths, self._members, strict=True)):
+            parts = pieces(self._dataset, number, _residuals(self._point))
+            if self._dataset.ranks.rank:
+                list(parts)
+            else:
+                fitted = self.fit.apply(member.acquisition(0, member.samples))
+                write_pieces(path, fitted, member.noise, member.seed, parts, overwrite)
 
 
-def _residuals(point: Point) -> NDArray:
-    return point.residual.numpy().reshape(point.model.acquisition.tod_shape)
+def _require_bilinear(campaign: Campaign, layout: Layout, asked: bool) -> None:
+    moving = [name for name, constant in layout.constants.items() if constant.moves_peaks]
+    if (asked or moving) and not is_bilinear(campaign.reference):
+        fixed = isinstance(campaign.chain, Operator)
+        raise InputError(
+            f"{moving[0] if moving else 'bilinear=True'} needs the bilinear projection, since the "
+            "nearest pixel has no gradient in position: "
+            + (BILINEAR_CHAIN if fixed else "give --bilinear (bilinear=True)")
+        )
 
 
-def _noise_of(timelines: NDArray, observation: Observation) -> NoiseModel:
-    """The noise that `timelines` show: uniform and white if the observation states none at all."""
-    from qubicml.data.noise_estimation import fit_noise
-
-    def rms(values: NDArray) -> float:
-        where = True if observation.valid is None else observation.valid
-        return np.sqrt(np.square(values, dtype=float).mean(where=where))
-
-    noise = observation.noise
-    if noise is None or noise.sigma.any():
-        noise = fit_noise(timelines, observation.valid, observation.acquisition)
-    else:
-        noise = replace(noise.white(), sigma=noise.sigma + rms(timelines))
-    return replace(noise, sigma=noise.sigma.clip(QUIETEST * rms(observation.tod)))
+def _room_needed(dataset: Dataset, layout: Layout, blind: bool) -> int:
+    """The memory that a fit takes for each sample, as that of a batch of so many."""
+    columns, maps = len(layout.shapes), dataset.outlines[0].maps["instrument.maps"]
+    # A point holds its signal, two residuals and J; a blind one the sky's symmetries as well.
+    copies = POINTS_HELD * (3 + columns) + 2 * columns + blind * (9 * maps + 3)
+    extra = 4.0 * copies
+    if layout.moves_peaks or layout.places.get("plate_angle", np.zeros(1)).size > 1:
+        planes, detectors, _ = dataset.members[0].tod_shape
+        extra += (POINTS_HELD + 1) * dataset.outlines[0].needs.per_sample / (planes * detectors)
+    return 1 + ceil(extra / BATCH_BYTES)
 
 
-def _without_holes(observation: Observation, holes: NDArray, moving: bool) -> Observation:
-    """Flag the samples that read a pixel where the sky has no value, or may come to."""
-    if not holes.any():
-        return observation
-    model = Model(observation.acquisition)
-    if moving:
-        around = Healpix_Base(model.space.nside, "RING").neighbors(np.flatnonzero(holes))
-        holes[around[around >= 0]] = True
-    skies = torch.zeros(2, *model.space.shape)
-    skies[0, ..., 0, :], skies[1, ..., 0, :] = torch.from_numpy(holes), 1
-    in_holes, in_all = model(skies).numpy().reshape(2, *observation.tod.shape)
-    valid = in_holes <= HOLE_SHARE * in_all
-    valid = valid if observation.valid is None else valid & observation.valid
-    if not valid.any():
-        raise InputError("every sample reads a pixel where the sky has no value")
-    return replace(observation, tod=observation.tod * valid, valid=valid)
+def _residuals(point: Point) -> Reader:
+    return lambda number: point.chunks.makers[number]().residual.numpy()
+
+
+def _by_detector(chunk: Explained) -> NDArray:
+    """Each detector's χ², and its samples that have weight."""
+    chi_squared = row_products(as_rows([chunk.residual]), as_rows([chunk.weighted_residual]))
+    counts = chunk.measured.weights.valid_by_detector()  # type: ignore[operator]
+    return np.array([chi_squared.ravel(), np.ravel(counts)])

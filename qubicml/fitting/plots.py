@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
+from inverses.fitting.null_space import covariance_root
 from qubicml.errors import InputError
-from qubicml.fitting.null_space import covariance_root
 from qubicml.fitting.result import Fit
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.mapmaking.maps import Maps

@@ -1,6 +1,6 @@
 """The errors that a fit leaves in the maps."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,74 +9,97 @@ from numpy.typing import NDArray
 from scipy import linalg
 from torch import Tensor
 
+from inverses.fitting.chain import parameters_of
+from inverses.fitting.chunks import PerChunk
+from inverses.fitting.jacobian import Jacobian
+from inverses.fitting.layout import Layout
+from inverses.fitting.null_space import covariance_root
 from inverses.solvers.conjugate_gradient import solve_to_share
+from inverses.solvers.normal import Data
+from operators.core.sequential import Sequential
 from qubicml.data.dataset import Dataset
-from qubicml.data.observation import Observation
+from qubicml.data.member import difference
 from qubicml.errors import InputError
-from qubicml.fitting.model import Jacobian, Model
-from qubicml.fitting.null_space import covariance_root
-from qubicml.fitting.parameters import Layout, Parameter
-from qubicml.fitting.result import Fit
-from qubicml.mapmaking.map_maker import MapMaker
+from qubicml.fitting.campaign import Campaign
+from qubicml.fitting.parameters import Parameter, detectors_of, layout_for
+from qubicml.fitting.result import Fit, with_bilinear
+from qubicml.mapmaking.equations import Chain
+from qubicml.mapmaking.map_maker import MapMaker, Sources
 from qubicml.mapmaking.maps import Maps
 from qubicml.mapmaking.network import Network
+from qubicml.mapmaking.training import with_noise
 
-# The share of a map's square, weighted by HᵀWH, that its solve may miss.
+# The fraction of a map's square, weighted by HᵀWH, that its solve may miss.
 SOLVE_ERROR = 2e-4
 
 
 class MapErrors:
-    """The uncertainty of the maps that the fitted instrument gives for an observation.
+    """The uncertainty of the maps that the fitted instrument gives for an observation or a dataset.
 
     An error δθ moves the unbiased map by −R δθ, with R = (HᵀWH)⁻¹HᵀWJ, so the fit's covariance Σ
     adds R Σ Rᵀ to the map's. What the fit lists as not determined is not in it. Maps are
     (map, stokes, pixel) in µK_CMB and UNSEEN where there is no solution.
 
+    Under MPI every rank must build it and call `propagate`, after which any one may read it. All
+    must call `draw`.
+
     Args:
-        observation: the one that was fitted, or any other by the same instrument.
+        observation: the one that was fitted, or any other by the same instrument; or a dataset.
         network, maps: those of `fit.apply(observation)`, if they are at hand.
         probes: R Σ Rᵀ is exact up to so many fitted values, and else estimated from so many draws.
+        chain: as given to `calibrate`. A `network` brings its own.
     """
 
     def __init__(
         self,
         fit: Fit,
-        observation: Observation,
-        network: Network | None = None,
+        observation: Sources,
+        network: Network | MapMaker | None = None,
         maps: Maps | None = None,
         probes: int = 64,
+        *,
+        chain: Chain = None,
     ) -> None:
-        dataset = Dataset.of(observation).with_acquisitions(fit.apply)
-        maker = network.map_maker if isinstance(network, Network) else network or MapMaker(dataset)
-        self.network, dataset = maker.suited_to(dataset)
+        if network is not None and chain is not None:
+            raise InputError("a network brings its own chain: give one or the other")
+        given = network.map_maker if isinstance(network, Network) else network
+        self.network, dataset = _set_up(fit, Dataset.of(observation), given, chain)
         self.maps = maps or self.network.maps_of([dataset])[0]
         self.fit, self.probes = fit, probes
 
-        acquisition, graph = self.network.dataset.chunks[0].acquisition, self.network.equations
-        scopes: dict[int, Any] = {acquisition.tod_shape[0]: "plane", 1: None}
-        self._layout = layout = Layout(
-            acquisition,
-            [
-                Parameter(name, scopes.get(e.value.size, "detector"))
-                for name, e in fit.estimates.items()
-            ],
-        )
-        if len(layout) != len(fit.covariance):
-            raise InputError("the fit needs a value for each detector of each focal plane")
+        campaign = Campaign(dataset, self.network.chain)
+        self._layout = layout = _layout_of(fit, campaign.reference)
+        campaign.require_same_detectors(layout)
         self._root = covariance_root(fit.covariance) / layout.si_slopes(layout.start)[:, None]
+        equations = self.network.equations
         # Pixels that are barely seen hold wild values, which are no guide to the sky.
-        limit = np.abs(self.maps.sky_seen * graph.patch.numpy()[:, None]).max()
-        sky = torch.from_numpy(self.maps.sky_seen.clip(-limit, limit)).reshape(graph.space.shape)
-        model = Model(acquisition, self.maps.pixels)
-        self._jacobian = Jacobian(model, layout, sky, model(sky))
+        limit = np.abs(self.maps.sky_seen * equations.patch.numpy()[:, None]).max()
+        sky = torch.from_numpy(self.maps.sky_seen.clip(-limit, limit)).float()
+
+        @torch.no_grad()
+        def jacobian(term: Any) -> Jacobian:
+            own = equations.part_for(term, sky.reshape(equations.space.shape))
+            return Jacobian(term.observe, layout, own, term.observe(own))
+
+        self._jacobians = PerChunk(equations.chunks.terms, dataset.resident).map(jacobian).makers
 
     @torch.no_grad()
-    def _map_of(self, timelines: Tensor) -> NDArray:
-        graph = self.network.equations
-        size = timelines.abs().max().item() / graph.term.white.sigma.min().item() or 1.0
-        projected = graph.observe.adjoint(graph.term.weights(timelines / size)).double() * size
-        sky, _ = solve_to_share(graph, self.network.unmixing.preconditioner, projected, SOLVE_ERROR)
-        return graph.by_map(sky).numpy()
+    def _change(self, step: NDArray, number: int) -> Tensor:
+        """J · step, for this rank's chunk of that number."""
+        return self._jacobians[number]()(step)
+
+    @torch.no_grad()
+    def _map_of(self, timelines: Data) -> NDArray:
+        equations, preconditioner = self.network.equations, self.network.unmixing.preconditioner
+        projected = equations.back_project(timelines).projected
+        if equations.prior_weights is not None and equations.prior_mean is not None:
+            projected = projected - equations.prior_weights * equations.prior_mean  # it stays put
+        sky, _ = solve_to_share(equations, preconditioner, projected, SOLVE_ERROR)
+        return equations.by_map(sky).numpy()
+
+    def propagate(self) -> None:
+        """Do the solves behind `calibration`, `total` and `budget` now, not on their first use."""
+        self._variances  # noqa: B018
 
     @cached_property
     def _variances(self) -> tuple[NDArray, dict[str, NDArray]]:
@@ -94,7 +117,7 @@ class MapErrors:
             if (rank := np.count_nonzero(own.any(1))) < own.shape[1]:
                 mixing = linalg.svd(own, full_matrices=False)[2][: max(rank, 1)]
                 steps = own @ mixing.T
-            moved = np.array([self._map_of(self._jacobian(step)) for step in steps.T])
+            moved = np.array([self._map_of(partial(self._change, step)) for step in steps.T])
             total = total + np.tensordot(mixing.T, moved, 1)
             alone[name] = np.square(moved).sum(0)
         return np.square(total).sum(0), alone
@@ -129,12 +152,9 @@ class MapErrors:
 
         It costs one solve, and holds the correlations between pixels, bands and Stokes parameters.
         """
-        timelines = self._jacobian(self._root @ generator.standard_normal(len(self._root)))
+        timelines = partial(self._change, self._root @ generator.standard_normal(len(self._root)))
         if noise:
-            drawn = self.network.dataset.chunks[0].noise.draw(
-                self.network.dataset.chunks[0].acquisition, generator
-            )
-            timelines += torch.from_numpy(drawn).reshape(timelines.shape)
+            timelines = with_noise(self.network.dataset, timelines, generator)
         return self.maps.where_solved(self._map_of(timelines))
 
     def __str__(self) -> str:
@@ -153,3 +173,36 @@ class MapErrors:
             sizes = np.sqrt([np.square(one[:, patch]).mean(-1) for one, patch in pairs]).ravel()
             lines.append(name.ljust(width) + "".join(f"{size:11.3g}" for size in sizes))
         return "\n".join(lines)
+
+
+def _set_up(
+    fit: Fit, dataset: Dataset, maker: MapMaker | None, chain: Chain
+) -> tuple[MapMaker, Dataset]:
+    """The map-maker of the fitted instrument, and the data as it takes them."""
+    if maker is None:
+        if chain is None:
+            maker = MapMaker(fit.apply(dataset))
+        else:
+            dataset = dataset.with_acquisitions(with_bilinear) if fit.bilinear else dataset
+            maker = MapMaker(dataset, chain=fit.apply(chain))
+        return maker, maker.dataset
+    pairs = zip(maker.dataset.outlines, dataset.outlines, strict=False)
+    alike = not any(difference(ours.identity, theirs.identity) for ours, theirs in pairs)
+    return maker.suited_to(dataset if alike else fit.apply(dataset))
+
+
+def _layout_of(fit: Fit, chain: Sequential) -> Layout:
+    """The vector of the fit's covariance, for a chain that must have the fitted values."""
+    fitted, (planes, _) = parameters_of(fit.apply(chain)), detectors_of(chain)
+    scopes: dict[int, Any] = {planes: "plane", 1: None}
+    wanted = []
+    for name, owned in parameters_of(chain).items():
+        if not np.allclose(owned.value, fitted[name].value, rtol=1e-6, atol=0):
+            raise InputError(f"the network was made for another {name} than the fit's")
+    for name, estimate in fit.estimates.items():
+        each = scopes.get(estimate.value.size, "detector") if fitted[name].tensor is None else None
+        wanted.append(Parameter(name, each))
+    layout = layout_for(chain, wanted)
+    if len(layout) != len(fit.covariance):
+        raise InputError("the fit needs a value for each detector of each focal plane")
+    return layout

@@ -2,21 +2,26 @@
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import chdtrc
 
+from inverses.fitting.chain import as_chain, is_bilinear, parameters_of, with_parameters
+from operators.core.base import Operator
+from operators.core.sequential import Sequential
+from qubicml.data.dataset import Dataset
 from qubicml.data.observation import Observation
+from qubicml.errors import InputError
+from qubicml.fitting.parameters import find, shaped
 from qubicml.instrument.acquisition import Acquisition
-from qubicml.instrument.constants import CONSTANTS, PEAK
+from qubicml.instrument.constants import instrument_constant, require_known, require_within
 
-Target = TypeVar("Target", Acquisition, Observation)
+Target = TypeVar("Target")
 # A reduced χ² is bad if it exceeds one by this, and by five of its standard deviations.
 CHI_SQUARED_SLACK = 0.1
-# Errors are far from Gaussian above this share of a factor, or this many radians of the plate.
-ROUGH_FACTOR, ROUGH_ANGLE = 0.2, 0.08
+BILINEAR_CHAIN = 'build the chain from settings with sky.projection = "bilinear"'
 
 
 class Standing(StrEnum):
@@ -71,7 +76,8 @@ class Fit:
     """Index it by a parameter's name for its `Estimate`.
 
     `covariance` is over all the values in the order of `estimates`, with the degeneracies held
-    still. `residuals` are the timelines less the model in W, which a file does not keep.
+    still. `residuals` are the timelines less the model in W, for one observation in memory;
+    a file does not keep them.
     """
 
     estimates: dict[str, Estimate]
@@ -122,16 +128,49 @@ class Fit:
         return lines + [f"warning: {warning}" for warning in self.warnings]
 
     def apply(self, target: Target) -> Target:
-        """The acquisition or the observation, with the fitted instrument."""
+        """A copy of an acquisition, observation, dataset or chain, with the fitted values.
+
+        A function from an acquisition to its chain gives another. Only that or a chain can take
+        the parameters of your own operators.
+        """
+        return self._applied(target)
+
+    def _applied(self, target: Any) -> Any:
         if isinstance(target, Observation):
-            return replace(target, acquisition=self.apply(target.acquisition))
-        acquisition = with_bilinear(target) if self.bilinear else target
+            return replace(target, acquisition=self._to_acquisition(target.acquisition))
+        if isinstance(target, Dataset):
+            return target.with_acquisitions(self._to_acquisition)
+        if isinstance(target, Acquisition):
+            return self._to_acquisition(target)
+        if isinstance(target, Operator):
+            return self._to_chain(target)
+        return lambda given: self._to_chain(
+            target(with_bilinear(given) if self.bilinear else given)
+        )
+
+    def _to_acquisition(self, acquisition: Acquisition) -> Acquisition:
+        acquisition = with_bilinear(acquisition) if self.bilinear else acquisition
         constants, values = acquisition.constants, {}
+        what = "the instrument's constants (apply a fit of your own operator to its chain)"
         for name, estimate in self.estimates.items():
-            applied = constants.shaped(name, estimate.applied)
-            gaps = np.isnan(applied)
-            values[name] = np.where(gaps, constants[name], applied) if gaps.any() else applied
+            require_known(name, constants.known, what)
+            values[name] = _or_else(constants.shaped(name, estimate.applied), constants[name])
         return acquisition.with_constants(**values)
+
+    def _to_chain(self, given: Operator) -> Sequential:
+        chain = as_chain(given)
+        if self.bilinear and not is_bilinear(chain):
+            raise InputError(f"the fit is for the bilinear projection: {BILINEAR_CHAIN}")
+        known, values = parameters_of(chain), {}
+        for name, estimate in self.estimates.items():
+            owned = find(name, known)
+            if estimate.unit not in ("", owned.constant.unit):
+                raise InputError(
+                    f"{name} must be in {owned.constant.unit or 'no unit'}, not {estimate.unit!r}"
+                )
+            values[name] = _or_else(shaped(name, estimate.applied, owned, chain), owned.value)
+            require_within(name, values[name], owned.constant)
+        return with_parameters(chain, values)
 
     def __str__(self) -> str:
         width = max(map(len, self.estimates))
@@ -144,11 +183,16 @@ class Fit:
         return "\n".join(lines + self.caveats)
 
 
+def _or_else(applied: NDArray, own: NDArray) -> NDArray:
+    gaps = np.isnan(applied)
+    return np.where(gaps, own, applied) if gaps.any() else applied
+
+
 def _is_rough(name: str, estimate: Estimate) -> bool:
-    constant = CONSTANTS.get(name, PEAK)
-    if constant.kind == "plate":
-        return bool((estimate.sigma > ROUGH_ANGLE).any())
-    return constant.neutral == 1 and bool((estimate.sigma > ROUGH_FACTOR * estimate.value).any())
+    if not (constant := instrument_constant(name)):
+        return False
+    scale = estimate.value if constant.is_factor else 1
+    return bool((estimate.sigma > constant.gaussian_within * scale).any())
 
 
 def with_bilinear(acquisition: Acquisition) -> Acquisition:

@@ -8,37 +8,32 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.special import ndtri
 
-from qubicml.fitting.descent import posterior_solve
-from qubicml.fitting.information import (
+from inverses.fitting.descent import posterior_solve
+from inverses.fitting.fisher import (
     ROUGH,
-    Information,
-    measure_information,
+    FisherMatrix,
+    measure_fisher,
     noise_in_the_sky,
 )
-from qubicml.fitting.null_space import NULL, covariance_root, leaving_alone
-from qubicml.fitting.problem import Point
+from inverses.fitting.null_space import NULL, covariance_root, leaving_alone
+from inverses.fitting.problem import Point
+from operators.instrument.bolometer import LagCoordinate
 from qubicml.fitting.result import Degeneracy, Estimate, Standing
 
 # Below this many periods, τ is far from linear in u. It then counts as measured only if u is above
 # rounding, and so far above zero that noise puts any value of the fit there with this chance.
 SHORT_LAG, LEAST_LAG, FALSE_ALARM = 0.5, 1e-5, 1e-4
-# Of the share of a blind fit's information that is only noise in its map: what can be ignored, the
-# most that can be told from all of it, and what leaves a value undetermined.
-NEGLIGIBLE_SHARE, LARGEST_SHARE, HOPELESS_SHARE = 0.03, 0.95, 0.75
-BLIND_SPOTS = {
-    "scale": "overall gain",
-    "peak": "overall gain",
-    "plate": "overall polarisation angle",
-    "response": "overall polarised gain",
-}
+# Of the fraction of a blind fit's information that is only noise in its map: what can be ignored,
+# the most that can be told from all of it, and what leaves a value undetermined.
+NEGLIGIBLE_FRACTION, LARGEST_FRACTION, HOPELESS_FRACTION = 0.03, 0.95, 0.75
 
 
 class Verdict:
     """`estimates`, their `covariance` in SI units, and the `degeneracies`."""
 
-    def __init__(self, point: Point, information: Information) -> None:
-        self.point, self.information, self.layout = point, information, point.problem.layout
-        layout, vector, null = self.layout, point.vector, information.null
+    def __init__(self, point: Point, fisher: FisherMatrix) -> None:
+        self.point, self.fisher, self.layout = point, fisher, point.problem.layout
+        layout, vector, null = self.layout, point.vector, fisher.null
         self.free = leaving_alone(null, layout.has_prior, point.sensitivity)
         self.standing = np.full(len(layout), Standing.MEASURED, dtype=object)
         self.standing[(vector <= layout.lower) | (vector >= layout.upper)] = Standing.AT_BOUND
@@ -48,10 +43,10 @@ class Verdict:
         self.applied = self.values.copy()
 
         self.covariance = posterior_solve(
-            point, information.matrix, null, np.eye(len(layout)), np.zeros(len(layout), bool)
+            point, fisher.matrix, null, np.eye(len(layout)), np.zeros(len(layout), bool)
         )
         spurious = self._allow_for_noise_in_the_sky() if point.problem.free_sky else []
-        unseen = list(self._unseen_lags())
+        unseen = [x for name in layout.shapes for x in self._unseen_lags(name)]
         slopes = layout.si_slopes(vector)
         self.covariance = (self.covariance + self.covariance.T) / 2 * slopes * slopes[:, None]
         self.degeneracies = (*self._exact_degeneracies(), *spurious, *unseen)
@@ -62,8 +57,10 @@ class Verdict:
         for name in set(layout.names[self.free.any(1)]):
             places = np.flatnonzero((layout.names == name) & self.free.any(1))
             part = self.free[places][:, self.free[places].any(0)]
-            shares = np.square(linalg.orth(part / linalg.norm(part, axis=0), 1e-3)).sum(1)
-            self.standing[places] = np.where(shares < 0.4, Standing.RELATIVE, Standing.UNDETERMINED)
+            fractions = np.square(linalg.orth(part / linalg.norm(part, axis=0), 1e-3)).sum(1)
+            self.standing[places] = np.where(
+                fractions < 0.4, Standing.RELATIVE, Standing.UNDETERMINED
+            )
 
     def _withhold(self, places: NDArray) -> None:
         self.standing[places], self.applied[places] = Standing.UNDETERMINED, np.nan
@@ -84,32 +81,35 @@ class Verdict:
     def _allow_for_noise_in_the_sky(self) -> list[Degeneracy]:
         """Widen the covariance of a blind fit, whose J comes from a noisy map.
 
-        If a share φ of F in some direction is that noise, the curvature of χ² there is only 1 − φ
-        of F while the score keeps its variance, so the variance is larger by 1/(1 − φ)².
+        If a fraction φ of F in some direction is that noise, the curvature of χ² there is only
+        1 − φ of F while the score keeps its variance, so the variance is larger by 1/(1 − φ)².
         """
         noisy, before = noise_in_the_sky(self.point), self.covariance.diagonal().copy()
-        if _largest_eigenvalue(self.covariance, noisy.jacobian.gram()) < NEGLIGIBLE_SHARE:
+        if _largest_eigenvalue(self.covariance, noisy.gram) < NEGLIGIBLE_FRACTION:
             return []
         root = covariance_root(self.covariance)
-        spurious = measure_information(noisy, ROUGH / 3).matrix
-        shares, axes = linalg.eigh(root.T @ spurious @ root)
-        widened = root @ axes / (1 - shares.clip(0, LARGEST_SHARE))
+        spurious = measure_fisher(noisy, ROUGH / 3).matrix
+        fractions, axes = linalg.eigh(root.T @ spurious @ root)
+        widened = root @ axes / (1 - fractions.clip(0, LARGEST_FRACTION))
         self.covariance = widened @ widened.T
-        lost = (before > 0) & (self.covariance.diagonal() * (1 - HOPELESS_SHARE) ** 2 > before)
+        lost = (before > 0) & (self.covariance.diagonal() * (1 - HOPELESS_FRACTION) ** 2 > before)
         if not lost.any():
             return []
         self._withhold(lost)
         reason = f"the map is too noisy to measure {self._in_words(lost)} against it"
         return [Degeneracy(self._names(lost), reason)]
 
-    def _unseen_lags(self) -> Iterator[Degeneracy]:
+    def _unseen_lags(self, name: str) -> Iterator[Degeneracy]:
         """Where τ ≪ Δt the error in τ is far from Gaussian, and the data give only a limit."""
         layout, vector = self.layout, self.point.vector
+        coordinate = layout.constants[name].coordinate
+        if not isinstance(coordinate, LagCoordinate):
+            return
         variances = self.covariance.diagonal().clip(0) * min(self.point.noise_level, 1)
-        lags = (layout.kinds == "lag") & ~layout.has_prior
+        lags = (layout.names == name) & ~layout.has_prior
         sigmas = -ndtri(FALSE_ALARM / max(lags.sum(), 1))
         reach = np.maximum(sigmas * np.sqrt(variances), LEAST_LAG)
-        short = np.minimum(layout.nominal, self.values) < SHORT_LAG * layout.period
+        short = np.minimum(layout.nominal, self.values) < SHORT_LAG * coordinate.period
         unseen = lags & short & (vector < reach) & (self.standing != Standing.UNDETERMINED)
         if not unseen.any():
             return
@@ -119,33 +119,33 @@ class Verdict:
         self.applied[refuted] = self.values[refuted]
         yield Degeneracy(
             self._names(unseen),
-            f"{self._in_words(unseen)} cannot be seen at one sample every {layout.period:.3g} s "
-            f"in this noise; it is below {limits[unseen].max():.2g} s",
+            f"{self._in_words(unseen)} cannot be seen at one sample every "
+            f"{coordinate.period:.3g} s in this noise; it is below {limits[unseen].max():.2g} s",
         )
 
     def _exact_degeneracies(self) -> Iterator[Degeneracy]:
         """One for each cause, from the groups of null vectors that share a value."""
-        null, layout = self.information.null, self.layout
+        null, layout = self.fisher.null, self.layout
         support = sparse.csr_array(null != 0)
         count, group_of = connected_components(support.T @ support)
         # A null vector that changes the timelines of a fixed sky is one that the sky makes up for.
-        gram, sensitivity = self.point.jacobian.gram(), self.point.sensitivity
+        gram, sensitivity = self.point.gram, self.point.sensitivity
         through_sky = (null * (gram @ null)).sum(0) > 100 * NULL * (sensitivity**2 @ null**2)
         causes: dict[str, NDArray] = {}
         for group in range(count):
             places = np.asarray(null[:, group_of == group].any(1))
-            kinds = set(layout.kinds[places])
+            constants = [layout.constants[name] for name in self._names(places)]
             # Without a free sky, nothing joins two detectors' values of one constant.
             across_detectors = places.sum() > len(self._names(places)) == 1
             if across_detectors or through_sky[group_of == group].any():
-                spots = {BLIND_SPOTS.get(kind, "hold on this") for kind in kinds}
+                spots = {constant.mimicked_as for constant in constants}
                 cause = (
                     f"a blind fit has no {' or '.join(sorted(spots))}: the sky can make up for {{}}"
                 )
             elif places.sum() == 1:
                 cause = "the timelines do not depend on {}"
                 self.applied[places & ~layout.has_prior] = np.nan
-            elif kinds == {"scale"}:
+            elif all(constant.proportional for constant in constants):
                 cause = "only the product of {} is seen" + self._product(places)
             else:
                 cause = "a change in one of {} can be undone by the others"
@@ -157,7 +157,7 @@ class Verdict:
 
     def _product(self, places: NDArray) -> str:
         """Its value and error, if the factors are shared by all detectors."""
-        if any(self.layout.shapes[name] != (1, 1) for name in self._names(places)):
+        if any(self.layout.places[name].size > 1 for name in self._names(places)):
             return ""
         product = self.values[places].prod()
         slopes = product / self.values[places]
@@ -174,7 +174,7 @@ class Verdict:
             value, sigma, standing, applied = (
                 x[self.layout.names == name].squeeze() for x in columns
             )
-            unit = self.layout.constants.describe(name).unit
+            unit = self.layout.constants[name].unit
             estimates[name] = Estimate(value, sigma, unit, standing, applied)
         return estimates
 

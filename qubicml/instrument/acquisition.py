@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 import inverses  # noqa: F401  (pairs each operator with its inverse)
 from operators.core.base import Operator, constant
+from operators.core.parameters import Physical
 from operators.core.sequential import Sequential
 from operators.core.spaces import SkySpace, TimelineSpace
 from operators.instrument import scalings
 from operators.instrument.bolometer import Bolometer
+from operators.instrument.derivatives import Optics
 from operators.instrument.peak_table import MergedRuns, PeakTable
 from operators.instrument.polarisation import HalfWavePlate, Polariser
 from operators.instrument.projection import Projection
@@ -24,7 +26,12 @@ from qubicml.instrument.calibration_files import load_hardware
 from qubicml.instrument.constants import Constants
 from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.model import Instrument
-from qubicml.instrument.optics import Optics, mount_rotations, trace_optics
+from qubicml.instrument.optics import (
+    PeakGeometry,
+    detector_acceptance,
+    mount_rotations,
+    trace_optics,
+)
 from qubicml.instrument.pointing import Pointing
 from qubicml.memory import Needs, available
 from qubicml.settings import Settings
@@ -46,6 +53,7 @@ class Acquisition:
             pointing = make_pointing(settings.scan)
         self.pointing = pointing
         self._optics: Optics | None = None
+        self._acceptance: NDArray | None = None
         self._table: PeakTable | None = None
         self._merged: MergedRuns | None = None
 
@@ -86,7 +94,7 @@ class Acquisition:
             constants={name: np.ravel(x).tolist() for name, x in values.items()}
         )
         changed.constants = Constants(self.instrument, changed.settings.constants)
-        changed._optics = None
+        changed._optics = changed._acceptance = None
         if not changed.constants.place_peaks_as(self.constants):
             changed._table = changed._merged = None
         return changed
@@ -104,6 +112,13 @@ class Acquisition:
         if self._optics is None:
             self._optics = trace_optics(self.instrument, self.pointing, self.constants)
         return self._optics
+
+    @property
+    def acceptance(self) -> NDArray:
+        """(sub-band, detector): each detector's solid angle times the secondary beam."""
+        if self._acceptance is None:
+            self._acceptance = detector_acceptance(self.instrument, self.constants["focal_length"])
+        return self._acceptance
 
     @property
     def table(self) -> PeakTable:
@@ -144,38 +159,37 @@ class Acquisition:
         if banded:
             add(SubBands, self.sub_band_mixing)
         add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
-        add(scalings.Atmosphere, constants["atmosphere_transmission"].mean())
+        add(scalings.Atmosphere, settings.sky.atmosphere_transmission)
         add(
             scalings.Aperture,
             hardware.horns.count - hardware.horns.closed,
-            each(instrument.horn_radius) * constants.factor("aperture") ** 0.5,
+            each(instrument.horn_radius),
         )
-        add(scalings.Filter, each(lambda s: 1e9 * s.width) * constants.factor("bandwidth"))
-        add(Projection, self.table, optics.weights)
-        add(HalfWavePlate, np.radians(pointing.angle_hwp) + constants["plate_angle"].mean())
-        add(
-            Polariser,
-            hardware.detectors.grid,
-            settings.instrument.polariser,
-            by_band(constants.by_sub_band("leakage")),
-            by_band(constants.by_sub_band("plate_efficiency")),
-        )
+        add(scalings.Filter, each(lambda s: 1e9 * s.width))
+        geometry = PeakGeometry(instrument, pointing, constants, optics)
+        add(Projection, self.table, optics.weights, geometry)
+        add(HalfWavePlate, np.radians(pointing.angle_hwp))
+        add(Polariser, hardware.detectors.grid, settings.instrument.polariser)
         add(
             scalings.DetectorIntegration,
-            by_band(optics.solid_angles) * constants.factor("detector_area"),
-            by_band(optics.secondary_beam),
+            by_band(self.acceptance),
+            1.0,
+            hardware.detectors.area_m2,
+            constants["focal_length"],
+            partial(detector_acceptance, instrument),
         )
         add(
             scalings.Transmission,
-            each(instrument.optics_transmission) * constants.factor("optics_transmission"),
-            by_band(constants.detector_gains()) * hardware.detectors.efficiency,
+            each(instrument.optics_transmission),
+            np.broadcast_to(hardware.detectors.efficiency, len(instrument)),
         )
         if banded:
             add(BandSum, settings.instrument.planes)
-        tau = constants["tau"]
-        add(
-            Bolometer, tau if len(tau) > 1 else tau.squeeze(), pointing.period, pointing.scan_starts
-        )
+        add(Bolometer, 0.0, pointing.period, pointing.scan_starts)
+        values = {name: constants[name] for name in ("tau", *constants.given)}
+        for operator in chain:
+            if isinstance(operator, Physical):
+                operator.set_constants(values)
         return Sequential(*chain)
 
     def peak_gaussian(self) -> PeakGaussian:

@@ -1,40 +1,70 @@
 """Where the peaks look and how much they carry, for given constants."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 import erfa
 import numpy as np
 from numpy.typing import NDArray
 
+from operators.instrument.derivatives import Optics
+from operators.instrument.projection import POSITIONS
 from qubicml.errors import InputError
+from qubicml.instrument.bands import SubBand
 from qubicml.instrument.constants import Constants
+from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.model import Instrument, Peaks
 from qubicml.instrument.pointing import Pointing
 
 
-class Optics(NamedTuple):
-    """The arrays of P and D. The peaks are the nominal instrument's, in its order."""
+@dataclass(frozen=True, eq=False)
+class PeakGeometry:
+    """The `Geometry` of P: its optics, and how they follow the constants."""
 
-    rotations: NDArray  # (sample, 3, 3)
-    directions: NDArray  # (sub-band, detector, peak, 3)
-    axes: NDArray  # like `directions`
-    weights: NDArray  # (sub-band, detector, peak)
-    solid_angles: NDArray  # (sub-band, detector), in sr
-    secondary_beam: NDArray  # (sub-band, detector), in 1/sr
+    instrument: Instrument
+    pointing: Pointing
+    constants: Constants
+    optics: Optics
+
+    @property
+    def peak_names(self) -> list[str]:
+        return self.constants.peak_names
+
+    @cached_property
+    def values(self) -> Mapping[str, NDArray]:
+        return {x: self.constants[x] for x in (*POSITIONS, *self.peak_names, "plate_angle")}
+
+    def moved(self, changes: Mapping[str, NDArray]) -> "PeakGeometry":
+        constants = Constants(self.instrument, {**self.constants.given, **changes})
+        optics = trace_optics(self.instrument, self.pointing, constants)
+        return PeakGeometry(self.instrument, self.pointing, constants, optics)
+
+
+def _focused(
+    nominal: Instrument, hardware: Hardware, focal_length: NDArray
+) -> list[tuple[Instrument, SubBand]]:
+    """Each sub-band, with an instrument of its plane's part of the (plane, detector) lengths."""
+    lengths = np.broadcast_to(focal_length, (len(focal_length), len(nominal)))
+    planes = [Instrument(nominal.settings, hardware, length) for length in lengths]
+    count = len(nominal.sub_bands)
+    return [(planes[i * len(planes) // count], band) for i, band in enumerate(nominal.sub_bands)]
+
+
+def detector_acceptance(nominal: Instrument, focal_length: NDArray) -> NDArray:
+    """(sub-band, detector): each detector's solid angle times the secondary beam, for D."""
+    focused = _focused(nominal, nominal.hardware, focal_length)
+    return np.array([one.detector_solid_angles * one.secondary_beam(band) for one, band in focused])
 
 
 def trace_optics(nominal: Instrument, pointing: Pointing, constants: Constants) -> Optics:
+    """The peaks are the nominal instrument's, in its order."""
     settings, hardware, numbers = nominal.settings, nominal.hardware, nominal.peak_numbers
     if hardware.peaks and {"focal_length", "horn_spacing"} & set(constants.given):
         raise InputError("peaks from a file do not move with focal_length or horn_spacing")
     horns = hardware.horns.model_copy(update={"spacing_m": constants["horn_spacing"].item()})
     hardware = hardware.model_copy(update={"horns": horns})
-    focused = [
-        (Instrument(settings, hardware, focal_length), sub_band)
-        for focal_length, sub_band in zip(
-            constants.by_sub_band("focal_length"), nominal.sub_bands, strict=True
-        )
-    ]
+    focused = _focused(nominal, hardware, constants["focal_length"])
     every = np.stack([instrument.every_peak(band.frequency) for instrument, band in focused], 1)
     every[2] *= np.stack([constants.by_sub_band(name) for name in constants.peak_names], -1)
     peaks = Peaks(*np.take_along_axis(every, numbers[None], -1))
@@ -50,8 +80,6 @@ def trace_optics(nominal: Instrument, pointing: Pointing, constants: Constants) 
         directions=directions @ offsets,
         axes=axes @ offsets,
         weights=peaks.weight * (nominal.peaks.weight != 0),
-        solid_angles=np.array([instrument.detector_solid_angles for instrument, _ in focused]),
-        secondary_beam=np.array([instrument.secondary_beam(band) for instrument, band in focused]),
     )
 
 

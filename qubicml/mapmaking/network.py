@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from inverses.fitting.pairs import fit_to_pairs
 from inverses.projection import ChebyshevInverse, MinimumErrorInverse, ProjectionInverse, Solve
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Prior
 from inverses.solvers.solution import Callback, Solution
-from inverses.training import minimise
 from inverses.unmixing import Unmixing
 from operators.core.base import as_floats
 from operators.core.sequential import Sequential
@@ -139,17 +139,16 @@ class Network(Sequential):
     ) -> list[float]:
         """Fit one module's constants to pairs of timelines and true maps; the rest stay frozen.
 
-        Returns the mean square error on the patch, in µK², at each trial.
+        It takes `calibrate`'s Gauss–Newton steps, and returns the timelines' χ² for each sample, at
+        the start and after each step.
         """
-        pairs, graph, chosen = list(self._examples(examples)), self.graph, self[module]
-        own: list[Tensor] = list(chosen.parameters()) or list(chosen.buffers())
-
-        def losses() -> Iterator[Tensor]:
-            for tod, sky in pairs:
-                error = graph.by_map(graph.embedding.adjoint(self(tod).double() - sky))
-                yield error.mT[graph.patch].square().mean() / len(pairs)
-
-        history = minimise(losses, own, steps)
+        chosen = self[module]
+        if isinstance(chosen, ProjectionInverse):
+            raise InputError(
+                "P⁻¹ has no constants: train it with `learn`, or network['P'].fit(tod)"
+            )
+        forward, weights = getattr(chosen, "operator", chosen), self.graph.term.weights
+        history = fit_to_pairs(self.chain, forward, self._examples(examples), weights, steps)
         self.set_up_again()
         return history
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
-# A direction with less than this share of its parameters' separate information has none.
+# A direction with less than this fraction of its parameters' separate information has none.
 NULL = 1e-7
 
 

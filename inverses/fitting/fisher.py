@@ -6,8 +6,10 @@ with many parameters only the directions that lose much are looked for. A common
 takes information from a few directions too, and the same probes measure it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,23 +17,24 @@ from numpy.typing import NDArray
 from scipy import linalg
 from torch import Tensor
 
-from qubicml.fitting.free_sky import symmetries
-from qubicml.fitting.model import as_rows, inner, row_products
-from qubicml.fitting.null_space import NULL, null_space
-from qubicml.fitting.problem import SKY_ERROR, Point
+from inverses.fitting.jacobian import as_rows, row_products
+from inverses.fitting.null_space import NULL, null_space
+from inverses.fitting.problem import SKY_ERROR, Explained, Point
+from inverses.fitting.symmetries import symmetries
 
 # Relative errors of the information along a probe: to steer the fit, and for its covariance.
 ROUGH, FINE = 0.3, 0.01
 # Up to this many values, every direction is probed.
 FEW = 40
-# The search ends after so many probes in a row that keep this share of a random one's information.
-QUIET_PROBES, QUIET_SHARE = 3, 0.8
+# The search ends after so many probes in a row that keep this fraction of a random one's
+# information.
+QUIET_PROBES, QUIET_FRACTION = 3, 0.8
 MAX_PROBES = 200
 REFINEMENTS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Information:
+class FisherMatrix:
     """F at one point, its null vectors as columns, and how a blind fit's sky follows a step.
 
     The sky's change is Σ (mixing @ step)_k skies_k. `complete` says that the search came to an end.
@@ -48,11 +51,9 @@ class Information:
 
     def score(self, point: Point) -> NDArray:
         """−½ dχ²/dvector. As the sky follows, an error in its solve counts only to second order."""
-        score = point.jacobian.adjoint(point.weighted_residual)
         if not len(self.skies):
-            return score
-        pull = point.model.adjoint(point.weighted_residual)
-        return score + (self.skies.flatten(1) @ pull.flatten()).numpy() @ self.mixing
+            return point.score
+        return point.score + (self.skies.flatten(1) @ point.pull.flatten()).numpy() @ self.mixing
 
 
 class _Probe(NamedTuple):
@@ -65,35 +66,48 @@ class _Probe(NamedTuple):
     error: NDArray  # by how much a better sky could lower tᵀWt
 
 
+class _Mimics:
+    """One chunk, with the timelines of the sky's symmetries."""
+
+    def __init__(self, chunk: Explained, skies: Tensor) -> None:
+        self.chunk, self.timelines = chunk, [chunk.model(sky) for sky in skies]
+
+    @cached_property
+    def weighted(self) -> Tensor:
+        return as_rows([self.chunk.measured.weights(one) for one in self.timelines])
+
+    def products(self) -> tuple[NDArray, NDArray, NDArray]:
+        """With each detector's own weights, with J and each other; then the last in full."""
+        measured, rows, own = self.chunk.measured, as_rows(self.timelines), self.weighted
+        if measured.own_weights is not measured.weights:
+            own = as_rows([measured.own_weights(one) for one in self.timelines])
+        jacobian = self.chunk.jacobian
+        overlaps = np.array([jacobian.adjoint(x.reshape(jacobian.shape)) for x in own.unbind(1)])
+        gram = row_products(rows, own).sum(0)
+        whole = gram if own is self.weighted else row_products(rows, self.weighted).sum(0)
+        return overlaps, gram, whole
+
+
 class _Prober:
     """Works in coordinates in which the first approximation of F is the identity."""
 
     def __init__(self, point: Point, accuracy: float) -> None:
         self.point, self.accuracy, self.problem = point, accuracy, point.problem
-        jacobian, self.matrix = point.jacobian, point.jacobian.gram()
-        self.skies = torch.zeros(0, *point.sky.shape, dtype=torch.float64)
-        self.mixing = np.zeros((0, len(self.matrix)))
+        self.matrix, size = point.gram, len(point.vector)
+        self.skies, self.mixing = torch.zeros(0, dtype=torch.float64), np.zeros((0, size))
         if self.problem.free_sky:
-            self.skies = symmetries(point.sky)
-            self.mimics = [point.model(sky) for sky in self.skies]
-            weighted = [self.problem.own_weights(timelines) for timelines in self.mimics]
-            overlaps = np.array([jacobian.adjoint(timelines) for timelines in weighted])
-            self.mixing = -self._inverse_gram(weighted) @ overlaps
-            self.matrix += overlaps.T @ self.mixing
-            if self.problem.weights is not self.problem.own_weights:
-                weighted = [self.problem.weights(timelines) for timelines in self.mimics]
-            self.weighted_mimics, self.inverse_gram = (
-                as_rows(weighted),
-                self._inverse_gram(weighted),
+            self.skies = skies = symmetries(point.sky, point.models, self.problem.ahead)
+            self.mimics = point.chunks.map(lambda chunk: _Mimics(chunk, skies))
+            overlaps, own, whole = self.mimics.sums(
+                _Mimics.products, *(np.zeros((len(skies), n)) for n in (size, *[len(skies)] * 2))
             )
+            self.mixing = -linalg.pinvh(own, rtol=1e-13) @ overlaps
+            self.matrix = self.matrix + overlaps.T @ self.mixing
+            self.inverse_gram = linalg.pinvh(whole, rtol=1e-13)
         self.null = null_space(self.matrix, point.sensitivity)
 
-    def _inverse_gram(self, weighted: list[Tensor]) -> NDArray:
-        gram = row_products(as_rows(self.mimics), as_rows(weighted)).sum(0)
-        return linalg.pinvh(gram, rtol=1e-13)
-
-    def information(self) -> Information:
-        return Information(self.matrix, self.null, self.mixing, self.skies)
+    def fisher(self) -> FisherMatrix:
+        return FisherMatrix(self.matrix, self.null, self.mixing, self.skies)
 
     def whiten(self) -> None:
         """Factorise the first approximation, with a unit of information for each null vector."""
@@ -103,36 +117,46 @@ class _Prober:
         self.unseen = linalg.qr(self.root.T @ self.null, mode="economic")[0]
 
     def probe(self, direction: NDArray, guess: NDArray | None = None) -> _Probe:
-        point, problem = self.point, self.problem
         step = linalg.solve_triangular(
             self.root, direction, trans="T", lower=True, check_finite=False
         )
-        timelines, sky, error = point.jacobian(step), torch.zeros(0), 0.0
-        if problem.free_sky:
-            sky = (
-                self.information().sky_change(step)
-                if guess is None
-                else torch.from_numpy(guess).reshape(point.sky.shape)
+        if self.problem.free_sky:
+            start = self.fisher().sky_change(step) if guess is None else torch.from_numpy(guess)
+            sky, image, pull, error = self._absorbed(step, start.reshape(self.point.sky.shape))
+        else:
+            sky, pull, error = torch.zeros(0), torch.zeros(0), 0.0
+            image = self.point.chunks.sum(
+                lambda x: x.jacobian.adjoint(x.measured.weights(x.jacobian(step))), 0 * step
             )
-            timelines += point.model(sky)
-            change, error = problem.free_sky.solve(
-                point.model,
-                -timelines,
-                lambda left: self.accuracy * max(left, NULL),
-                point.noise_level,
-            )
-            timelines += point.model(change)
-            overlaps = row_products(self.weighted_mimics, as_rows([timelines])).sum(0)[:, 0]
-            amounts = torch.from_numpy(-self.inverse_gram @ overlaps)
-            sky = sky + change + torch.tensordot(amounts, self.skies, 1)
-            for amount, mimic in zip(amounts.tolist(), self.mimics, strict=True):
-                timelines.add_(mimic, alpha=amount)
-        weighted = problem.weights(timelines)
-        pull = point.model.adjoint(weighted) if problem.free_sky else sky
-        image = linalg.solve_triangular(
-            self.root, point.jacobian.adjoint(weighted), lower=True, check_finite=False
-        )
+        image = linalg.solve_triangular(self.root, image, lower=True, check_finite=False)
         return _Probe(direction, sky.numpy().ravel(), image, pull.numpy().ravel(), np.array(error))
+
+    def _absorbed(self, step: NDArray, start: Tensor) -> tuple[Tensor, NDArray, Tensor, float]:
+        """The sky that best undoes a step, JᵀWt and HᵀWt of what is left, and the solve's error."""
+        point, free_sky = self.point, self.problem.free_sky
+        assert free_sky is not None
+        first = self.mimics.map(lambda x: (x, x.chunk.jacobian(step).add_(x.chunk.model(start))))
+        side = free_sky.right_side(first.map(lambda pair: (pair[0].chunk.model, pair[1])))
+        excess, error = free_sky.solve(
+            point.equations, side, lambda left: self.accuracy * max(left, NULL)
+        )
+        second = first.map(lambda pair: (pair[0], pair[1].sub_(pair[0].chunk.model(excess))))
+        overlaps = second.sum(
+            lambda pair: row_products(pair[0].weighted, as_rows([pair[1]])).sum(0)[:, 0],
+            np.zeros(len(self.skies)),
+        )
+        amounts = -self.inverse_gram @ overlaps
+
+        def projections(pair: tuple[_Mimics, Tensor]) -> tuple[NDArray, Tensor]:
+            (mimics, timelines), chunk = pair, pair[0].chunk
+            for amount, mimic in zip(amounts.tolist(), mimics.timelines, strict=True):
+                timelines.add_(mimic, alpha=amount)
+            weighted = chunk.measured.weights(timelines)
+            return chunk.jacobian.adjoint(weighted), chunk.model.adjoint(weighted)
+
+        image, pull = second.sums(projections, 0 * step, 0 * start)
+        sky = start - excess + torch.tensordot(torch.from_numpy(amounts), self.skies, 1)
+        return sky, image, pull, error
 
     def new_direction(self, vector: NDArray, probes: list[_Probe]) -> NDArray | None:
         """The unit vector along what is new in `vector`, if anything is."""
@@ -152,12 +176,12 @@ class _Prober:
     def search(self, probes: list[_Probe]) -> tuple[float, bool]:
         """Lanczos runs from random starts, until one finds no direction that loses much.
 
-        Returns the share of its information that a random direction keeps, and whether it ended.
+        Returns the fraction of its information that a random direction keeps, and whether it ended.
         """
         generator = np.random.default_rng(0)
         while True:
             vector, kept = generator.standard_normal(len(self.matrix)), list[float]()
-            while len(kept) <= QUIET_PROBES or min(kept[-QUIET_PROBES:]) < QUIET_SHARE * kept[0]:
+            while len(kept) <= QUIET_PROBES or min(kept[-QUIET_PROBES:]) < QUIET_FRACTION * kept[0]:
                 if (direction := self.new_direction(vector, probes)) is None:
                     break
                 probes.append(probe := self.probe(direction))
@@ -187,7 +211,7 @@ class _Prober:
                     part[place] = value
         return stack, kept.clip(0)
 
-    def corrected(self, probes: list[_Probe], elsewhere: float, complete: bool) -> Information:
+    def corrected(self, probes: list[_Probe], elsewhere: float, complete: bool) -> FisherMatrix:
         """F as probed, and `elsewhere` times the first approximation in the other directions."""
         stack, kept = self.refined(probes)
         directions = stack.direction.T
@@ -199,11 +223,11 @@ class _Prober:
         matrix = elsewhere * (self.matrix - probed @ probed.T) + factor @ factor.T
         null = self.null if seen.all() else null_space(matrix, self.point.sensitivity)
         if not self.problem.free_sky:
-            return Information(matrix, null, self.mixing, self.skies, complete)
+            return FisherMatrix(matrix, null, self.mixing, self.skies, complete)
         steps = linalg.solve_triangular(self.root, directions, trans="T", lower=True)
         mixing = np.r_[self.mixing - self.mixing @ steps @ probed.T, probed.T]
         skies = torch.from_numpy(stack.sky).reshape(-1, *self.skies.shape[1:])
-        return Information(matrix, null, mixing, torch.cat([self.skies, skies]), complete)
+        return FisherMatrix(matrix, null, mixing, torch.cat([self.skies, skies]), complete)
 
 
 def _gram(first: _Probe, second: _Probe) -> NDArray:
@@ -213,13 +237,13 @@ def _gram(first: _Probe, second: _Probe) -> NDArray:
 
 def needs_probes(point: Point) -> bool:
     problem = point.problem
-    return problem.free_sky is not None or problem.weights is not problem.own_weights
+    return problem.free_sky is not None or problem.joins_detectors
 
 
-def measure_information(point: Point, accuracy: float = FINE) -> Information:
+def measure_fisher(point: Point, accuracy: float = FINE) -> FisherMatrix:
     prober, layout, probes = _Prober(point, accuracy), point.problem.layout, list[_Probe]()
     if not needs_probes(point):
-        return prober.information()
+        return prober.fisher()
     prober.whiten()
     elsewhere, complete = 1.0, True
     if len(layout) <= FEW:
@@ -229,16 +253,17 @@ def measure_information(point: Point, accuracy: float = FINE) -> Information:
         prober.probe_along(together @ prober.root, probes)
         if accuracy < ROUGH:
             elsewhere, complete = prober.search(probes)
-    return prober.corrected(probes, elsewhere, complete) if probes else prober.information()
+    return prober.corrected(probes, elsewhere, complete) if probes else prober.fisher()
 
 
 def noise_in_the_sky(point: Point) -> Point:
     """The point with a map of noise alone for its sky, as loud as the residual."""
     problem, free_sky = point.problem, point.problem.free_sky
     assert free_sky is not None
-    noise = problem.draw_noise(seed=[0, 0xF17])
-    sky, _ = free_sky.solve(point.model, noise, lambda _: SKY_ERROR * free_sky.unknowns, 1.0)
-    loudness = (
-        point.chi_squared / inner(noise, problem.weights(noise)) * problem.samples / problem.freedom
+    noise = free_sky.right_side(
+        point.models.map(lambda model: (model, cast(Callable, model.measured.draw_noise)()))
     )
+    equations = free_sky.equations(point.models, 1.0)
+    sky, _ = free_sky.solve(equations, noise, lambda _: SKY_ERROR * free_sky.unknowns)
+    loudness = point.chi_squared / cast(float, noise.power) * problem.samples / problem.freedom
     return replace(point, sky=sky * loudness**0.5)

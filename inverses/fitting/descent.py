@@ -6,18 +6,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qubicml.fitting.information import (
+from inverses.fitting.fisher import (
     ROUGH,
-    Information,
-    measure_information,
+    FisherMatrix,
+    measure_fisher,
     needs_probes,
 )
-from qubicml.fitting.null_space import leaving_alone, solve_across
-from qubicml.fitting.problem import Point
+from inverses.fitting.null_space import leaving_alone, solve_across
+from inverses.fitting.problem import Point
 
 MAX_STEPS = 50
 HALVINGS = 12
-# A blind fit's sky may leave unsolved this share of the χ² that a step is expected to gain.
+# A blind fit's sky may leave unsolved this fraction of the χ² that a step is expected to gain.
 SLACK = 1e-3
 
 #: Called after each step with its number and the reduced χ².
@@ -41,7 +41,7 @@ def posterior_solve(
     layout = point.problem.layout
     precision = layout.prior_terms(point.vector)[1] ** 2
     free = leaving_alone(null, layout.has_prior | pinned, point.sensitivity)
-    units = layout.units(point.vector) * layout.units(layout.start)
+    units = layout.scales(point.vector) * layout.scales(layout.start)
     held = np.c_[free / units[:, None], np.arange(len(layout))[:, None] == np.flatnonzero(pinned)]
     scale = np.sqrt(point.sensitivity**2 + precision)
     return solve_across(matrix + np.diag(precision), held, scale, right)
@@ -64,16 +64,14 @@ def _step(point: Point, matrix: NDArray, null: NDArray, score: NDArray) -> tuple
         pinned |= outside
 
 
-def _search_line(
-    point: Point, information: Information, step: NDArray, gain: float
-) -> Point | None:
+def _search_line(point: Point, fisher: FisherMatrix, step: NDArray, gain: float) -> Point | None:
     """The first of the step and its halves that lowers the cost, within the cost's own error."""
     problem = point.problem
     rounding = 1e-6 * (problem.power * point.noise_level) ** 0.5
-    for share in 0.5 ** np.arange(HALVINGS):
-        vector = (point.vector + share * step).clip(problem.layout.lower, problem.layout.upper)
-        guess = point.sky + information.sky_change(share * step) if problem.free_sky else None
-        trial = problem.at(vector, guess, SLACK * share * gain)
+    for fraction in 0.5 ** np.arange(HALVINGS):
+        vector = (point.vector + fraction * step).clip(problem.layout.lower, problem.layout.upper)
+        guess = point.sky + fisher.sky_change(fraction * step) if problem.free_sky else None
+        trial = problem.at(vector, guess, SLACK * fraction * gain)
         if trial.cost <= point.cost + trial.unsolved + rounding:
             return trial
     return None
@@ -89,19 +87,23 @@ def _secant_update(matrix: NDArray, step: NDArray, fall: NDArray) -> NDArray:
 
 
 def descend(
-    point: Point, information: Information, tolerance: float, progress: Progress | None
+    point: Point,
+    fisher: FisherMatrix,
+    tolerance: float,
+    progress: Progress | None,
+    steps: int = MAX_STEPS,
 ) -> Descent:
     """Go on until a step is expected to gain less than `tolerance` in χ², and take that one too.
 
     Where F takes solves to measure, it is rescaled and updated from step to step instead, unless
     it has just misled the fit.
     """
-    start, matrix, score = point.cost, information.matrix, information.score(point)
+    start, matrix, score = point.cost, fisher.matrix, fisher.score(point)
     converged = False
-    for count in range(1, MAX_STEPS + 1):
-        step, gain = _step(point, matrix, information.null, score)
+    for count in range(1, steps + 1):
+        step, gain = _step(point, matrix, fisher.null, score)
         converged = gain < tolerance * point.noise_level
-        if (trial := _search_line(point, information, step, gain)) is None:
+        if (trial := _search_line(point, fisher, step, gain)) is None:
             break
         point, previous = trial, point
         if progress:
@@ -110,11 +112,11 @@ def descend(
             break
         misled = previous.cost - point.cost < gain / 4 - 10 * point.noise_level - point.unsolved
         if misled or not needs_probes(point):
-            information = measure_information(point, ROUGH)
-            matrix, score = information.matrix, information.score(point)
+            fisher = measure_fisher(point, ROUGH)
+            matrix, score = fisher.matrix, fisher.score(point)
             continue
         growth = point.sensitivity / previous.sensitivity
-        score, previous_score = information.score(point), score
+        score, previous_score = fisher.score(point), score
         matrix = _secant_update(
             matrix * growth * growth[:, None],
             point.vector - previous.vector,

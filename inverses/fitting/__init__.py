@@ -1,0 +1,1 @@
+"""Least-squares fits of the parameters of operators, to a known sky or blind."""
