@@ -75,6 +75,7 @@ from .data.observation_file import (
 from .data.pointing_file import read_pointing as read_pointing
 from .data.simulation import expected_maps as expected_maps, observe as observe
 from .data.simulation_file import observe_to_file as observe_to_file
+from .diagnosis.search import Diagnosis as Diagnosis, diagnose as diagnose
 from .errors import InputError as InputError
 from .files.errors_file import write_errors as write_errors
 from .files.fit_file import read_fit as read_fit, write_fit as write_fit

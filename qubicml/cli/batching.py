@@ -36,6 +36,7 @@ def batch(
 
     A file that cannot be used is named and left out, and the others are written.
     """
+    from qubicml.diagnosis.search import explained_failure
     from qubicml.mapmaking.map_maker import BATCH
 
     ranks = world()
@@ -88,7 +89,10 @@ def batch(
             if not ranks.rank:
                 qubicml.write_maps(written, maps, overwrite)
                 print(summary(written, maps), flush=True)
-            failed += [f"{written} {maps.failure}"] * maps.solution.failed
+            if maps.solution.failed:
+                # The files share a scan, so one diagnosis serves.
+                why = maps.failure if failed else explained_failure(opened(paths[number]), maps)
+                failed.append(f"{written} {why}")
     for message in refused + failed if not ranks.rank else []:
         print(f"error: {message}", file=sys.stderr)
     if refused or failed:

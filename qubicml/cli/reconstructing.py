@@ -109,6 +109,7 @@ def reconstruct(
 ) -> None:
     """Make one set of maps, with their coverage, noise and χ², from all the observations."""
     from qubicml.data.splits import require_splits
+    from qubicml.diagnosis.search import explained_failure
     from qubicml.files.maps_file import split_paths
 
     ranks, splits = world(), [name.strip() for text in split or [] for name in text.split(",")]
@@ -172,6 +173,8 @@ def reconstruct(
             budget = str(errors)  # which every rank helps to solve for
             if not ranks.rank:
                 qubicml.write_errors(errors_file, errors, overwrite)
+        stage("checking", again=True)
+        failure = explained_failure(maker.dataset, maps)
     if ranks.rank:
         return
 
@@ -188,9 +191,9 @@ def reconstruct(
     if fit:
         for caveat in fit.caveats:
             print(f"{fit_file}: {caveat}", file=sys.stderr)
-    parts = {output: maps} | {
-        split_paths(output, name)[-1]: halves.null for name, halves in maps.splits.items()
+    parts = {output: failure} | {
+        split_paths(output, name)[-1]: halves.null.failure for name, halves in maps.splits.items()
     }
-    if failures := [f"{path} {x.failure}" for path, x in parts.items() if x.solution.failed]:
+    if failures := [f"{path} {words}" for path, words in parts.items() if words]:
         print(f"error: {failures[0]}", file=sys.stderr)
         raise typer.Exit(NOT_CONVERGED)

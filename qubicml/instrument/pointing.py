@@ -1,6 +1,6 @@
 """Where the telescope looks, and how its plate stands, at every sample."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -111,6 +111,13 @@ class Pointing:
     def part(self, start: int, stop: int) -> Self:
         arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         return replace(self, **{name: x[start:stop] for name, x in arrays.items()})  # type: ignore[arg-type]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Parts of one pointing, one after another."""
+        names = [name for name, x in vars(parts[0]).items() if isinstance(x, np.ndarray)]
+        arrays: Any = {name: np.concatenate([getattr(x, name) for x in parts]) for name in names}
+        return replace(parts[0], **arrays)
 
     @cached_property
     def scan_starts(self) -> list[int]:

@@ -1,0 +1,1 @@
+"""Why maps fail to fit their timelines."""
