@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any, ClassVar, cast
 
@@ -19,6 +19,13 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {}
 def constant(values: Any) -> Tensor:
     """A physical constant as an operator keeps it: its own copy, in float64."""
     return as_floats(values).detach().double().clone()
+
+
+def in_turn(steps: Iterable[Callable[[Tensor], Tensor]], values: Tensor) -> Tensor:
+    """Apply each step to what the one before it gave."""
+    for step in steps:
+        values = step(values)
+    return values
 
 
 class Operator(nn.Module):

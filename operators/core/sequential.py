@@ -7,7 +7,7 @@ from typing import overload
 
 from torch import Tensor
 
-from operators.core.base import ARITHMETIC, Compound, Operator
+from operators.core.base import ARITHMETIC, Compound, Operator, in_turn
 from operators.core.plans import PlanKeeper
 from operators.core.spaces import require_same
 
@@ -36,15 +36,11 @@ class Sequential(Compound):
         self.fused, self._keeper = fused, PlanKeeper()
 
     def forward(self, values: Tensor) -> Tensor:
-        for stage in self.plan():
-            values = stage(values)
-        return values
+        return in_turn(self.plan(), values)
 
     def adjoint(self, values: Tensor) -> Tensor:
-        values = self.output_space.tensor(values)
-        for stage in reversed(self.plan()):
-            values = stage.adjoint(values)
-        return values
+        steps = (stage.adjoint for stage in reversed(self.plan()))
+        return in_turn(steps, self.output_space.tensor(values))
 
     def plan(self) -> list[Operator]:
         """What is run, after fusing."""

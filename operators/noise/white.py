@@ -9,7 +9,7 @@ from torch import Tensor
 
 from operators.backends.cpu.squares import squares
 from operators.backends.cpu.threads import in_threads
-from operators.core.base import Operator, constant
+from operators.core.base import Operator, constant, in_turn
 from operators.core.spaces import TimelineSpace
 from operators.instrument.scalings import Scaling
 
@@ -47,9 +47,7 @@ class WhiteWeights(Operator):
         return [*masks, self.root(), self.root()]
 
     def forward(self, values: Tensor) -> Tensor:
-        for stage in self.stages():
-            values = stage(values)
-        return values
+        return in_turn(self.stages(), values)
 
     def adjoint(self, values: Tensor) -> Tensor:
         return self.forward(values)
