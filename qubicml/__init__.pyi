@@ -108,12 +108,13 @@ from .interop.pyoperators import (
     from_pyoperators as from_pyoperators,
     to_pyoperators as to_pyoperators,
 )
+from .mapmaking.cleaning import clean as clean, estimate_noise as estimate_noise
+from .mapmaking.cuts import Cuts as Cuts
 from .mapmaking.equations import map_equations as map_equations
 from .mapmaking.goodness import ChiSquared as ChiSquared
 from .mapmaking.map_maker import MapMaker as MapMaker
 from .mapmaking.maps import Maps as Maps, Split as Split, rms_error as rms_error
 from .mapmaking.network import Network as Network
-from .mapmaking.noise import estimate_noise as estimate_noise
 from .mapmaking.prior import external_prior as external_prior, pixel_noise as pixel_noise
 from .mapmaking.reconstruction import (
     network_for as network_for,

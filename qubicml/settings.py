@@ -17,6 +17,7 @@ MAX_SUB_BANDS = 128
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Section(BaseModel):
@@ -180,6 +181,39 @@ class NoiseSettings(Section):
     emissivity_220: Annotated[float, Field(ge=0, le=1)] = 0.138
 
 
+class FaultSettings(Section):
+    """Real detectors' faults, which are simulated with the noise. Sizes are in units of its σ."""
+
+    offset: NonNegative = 0
+    drift: NonNegative = 0
+    sweep_synchronous: NonNegative = 0
+    # The mean number for each detector in each scan, and their size
+    glitches: Annotated[float, Field(ge=0, le=1e6)] = 0
+    glitch_height: Annotated[float, Field(ge=1)] = 1e5
+    jumps: Annotated[float, Field(ge=0, le=1e4)] = 0
+    jump_height: NonNegative = 1e4
+    # The share of the detectors that have each
+    dead: Share = 0
+    stuck: Share = 0
+    saturated: Share = 0
+    noisy: Share = 0
+    noise_factor: NonNegative = 1000
+    inverted: Share = 0
+    miscalibrated: Share = 0
+    gain_factor: float = 1000
+
+    @model_validator(mode="after")
+    def _some_work(self) -> Self:
+        broken = self.dead + self.stuck + self.saturated + self.noisy + self.inverted
+        if broken + self.miscalibrated >= 1:
+            raise ValueError("the shares of faulty detectors must add up to less than one")
+        return self
+
+
+class CleaningSettings(Section):
+    enabled: bool = True
+
+
 class SolverSettings(Section):
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     max_passes: Annotated[int, Field(ge=1)] = 1000
@@ -230,6 +264,8 @@ class Settings(Sections):
     sky: SkySettings = SkySettings()
     scan: ScanSettings = ScanSettings()
     noise: NoiseSettings = NoiseSettings()
+    faults: FaultSettings = FaultSettings()
+    cleaning: CleaningSettings = CleaningSettings()
     solver: SolverSettings = SolverSettings()
     run: RunSettings = RunSettings()
     #: Values of the instrument's named constants, in SI units, in place of the nominal ones.

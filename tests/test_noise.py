@@ -186,7 +186,9 @@ class TestEstimation:
             None,
             *(qubicml.Network(acquisition, noise=n, train=False) for n in (model, model.white())),
         ]
-        maps = [qubicml.reconstruct(observation, network=network) for network in networks]
+        # The cleaning would find the drifts that white weights leave.
+        data = observation, observation, qubicml.Dataset(observation, clean=False)
+        maps = [qubicml.reconstruct(x, network=n) for x, n in zip(data, networks, strict=True)]
         estimated, true, white = (qubicml.rms_error(m.sky, sky, m.patch) for m in maps)
         assert (estimated < 1.05 * true).all() and (white > 2 * true).all()
 

@@ -13,9 +13,11 @@ from inverses.solvers.map_term import MapTerm, in_nested_order
 from inverses.solvers.normal import PATCH_SHARE, NormalEquations, Prior
 from inverses.solvers.pixel_blocks import by_pixel, from_pixels, inverse_root
 from inverses.solvers.terms import Chunks
+from inverses.solvers.zero_level import ZeroLevel
 from operators.core.base import Operator, constant
 from operators.core.spaces import SkySpace, SpaceError
 from operators.instrument.regrouping import Embedding
+from operators.noise.templates import TemplateWeights
 
 # A pixel is not solved if mixing with its other parameters multiplies a variance by more than this.
 MAX_INFLATION = 1e3
@@ -33,6 +35,7 @@ class _Facts(NamedTuple):
     gain: float  # of its `rows`
     rows: float  # that have weight, on one focal plane
     pixels_per_sample: int
+    has_templates: bool
 
 
 class MapEquations(NormalEquations):
@@ -76,7 +79,10 @@ class MapEquations(NormalEquations):
             rows = term.valid_samples / len(term.rows.strength)
             seconds = rows * term.period
             reads = term.projection.weights[:, 0].numel() * term.projection.table.taps
-            return _Facts(*shape, term.valid_samples, seconds, term.rows.gain, rows, reads)
+            templates = isinstance(term.weights, TemplateWeights)
+            return _Facts(
+                *shape, term.valid_samples, seconds, term.rows.gain, rows, reads, templates
+            )
 
         if not (facts := self.gather(note)):
             raise SpaceError("no sample has any weight")
@@ -96,10 +102,39 @@ class MapEquations(NormalEquations):
         self.unfused, self.keeps_shape = first.unfused, first.keeps_shape
         self.valid_samples = sum(x.valid_samples for x in facts)
         self.pixels_per_sample = max(x.pixels_per_sample for x in facts)
+        self._has_templates = any(x.has_templates for x in facts)
         self.seconds = sum(x.seconds for x in facts)
         #: The largest entry of the terms' `rows`, and how many rows of that size they weigh as.
         self.gain: float = max(x.gain for x in facts)
         self.weighted_rows: float = sum(x.rows * (x.gain / self.gain) ** 2 for x in facts)
+
+    def __call__(self, values: Tensor, precision: torch.dtype | None = None) -> Tensor:
+        product = super().__call__(values, precision)
+        if self._zero_level is None:
+            return product
+        by_map = values.reshape(-1, *self._zero_level.even.shape)
+        return product + self._zero_level(by_map).reshape(values.shape)
+
+    @cached_property
+    @torch.no_grad()
+    def _zero_level(self) -> ZeroLevel | None:
+        def normal(sky: Tensor) -> Tensor:
+            return self.by_map(NormalEquations.__call__(self, sky.reshape(self.space.shape)))
+
+        return (
+            ZeroLevel(normal, self.by_map(self.diagonal), self.patch)
+            if self._has_templates
+            else None
+        )
+
+    @property
+    def zero_level_lost(self) -> tuple[bool, ...]:
+        """For each map, whether offsets hide its mean in I, which is then zero on its patch."""
+        return (
+            tuple(self._zero_level.lost.tolist())
+            if self._zero_level
+            else (False,) * len(self.patch)
+        )
 
     @cached_property
     def _position(self) -> NDArray:

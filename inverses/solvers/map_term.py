@@ -232,10 +232,17 @@ class MapTerm(Term):
         return back.double().reshape(batch + self.space.shape) * size, squares.sum(1).reshape(batch)
 
     @torch.no_grad()
-    def chi_squared(self, skies: Tensor, data: Tensor, precision: torch.dtype) -> NDArray:
-        """(d − H x)ᵀW (d − H x) as (member, focal plane, detector), for a batch of x and d."""
+    def chi_squared(
+        self, skies: Tensor, data: Tensor, precision: torch.dtype, look: Callable | None = None
+    ) -> NDArray:
+        """(d − H x)ᵀW (d − H x) as (member, focal plane, detector), for a batch of x and d.
+
+        `look` is then given the term and H x − d, which it may overwrite.
+        """
         residuals = self.observe(skies.to(precision))
         squares = self._chi_squared(residuals.sub_(data.reshape(residuals.shape)))[0]
+        if look:
+            look(self, residuals)
         return squares.reshape(len(skies), *self.rows.strength.shape)
 
     @torch.no_grad()

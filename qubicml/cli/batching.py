@@ -10,7 +10,14 @@ import typer
 from typer import Argument, Option
 
 import qubicml
-from qubicml.cli.common import NOT_CONVERGED, FixedPlate, Memory, require_turning_plate, summary
+from qubicml.cli.common import (
+    NOT_CONVERGED,
+    FixedPlate,
+    Memory,
+    NoCleaning,
+    require_turning_plate,
+    summary,
+)
 from qubicml.console import Device, Overwrite, check_outputs, stages
 from qubicml.errors import InputError
 from qubicml.ranks import world
@@ -28,6 +35,7 @@ def batch(
     ],
     network: Annotated[Path | None, Option(help="A saved network for this scan.")] = None,
     fixed_plate: FixedPlate = False,
+    no_cleaning: NoCleaning = False,
     memory: Memory = None,
     device: Device = "cpu",
     overwrite: Overwrite = False,
@@ -54,7 +62,9 @@ def batch(
             refused.append(str(error) if str(path) in str(error) else f"{path}: {error}")
 
     def opened(path: Path) -> "Dataset":
-        dataset = qubicml.Dataset(path, memory, min(len(outputs), BATCH))
+        dataset = qubicml.Dataset(
+            path, memory, min(len(outputs), BATCH), False if no_cleaning else None
+        )
         require_turning_plate(dataset, fixed_plate)
         return dataset
 

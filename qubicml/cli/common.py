@@ -47,9 +47,14 @@ def require_turning_plate(dataset: "Dataset", meant: bool) -> None:
         )
 
 
+NoCleaning = Annotated[
+    bool, Option("--no-cleaning", help="Use the timelines as they came, with no search for faults.")
+]
+
+
 def summary(output: Path, maps: "Maps") -> str:
     solved, seen = maps.solved_seen.sum(), (maps.coverage_seen > 0).sum()
     return (
         f"{output}: {maps.method}: {maps.solution}; "
         f"{solved} pixels solved, {max(seen - solved, 0)} inseparable; {maps.chi_squared}"
-    )
+    ) + "".join(f"\n  {line}" for line in str(maps.cuts).splitlines())

@@ -14,6 +14,7 @@ from qubicml.cli.common import (
     EstimateNoise,
     FixedPlate,
     Memory,
+    NoCleaning,
     ObservationFiles,
     read_skies,
     require_turning_plate,
@@ -102,6 +103,7 @@ def reconstruct(
         ),
     ] = None,
     fixed_plate: FixedPlate = False,
+    no_cleaning: NoCleaning = False,
     unit: Unit = None,
     memory: Memory = None,
     device: Device = "cpu",
@@ -132,7 +134,7 @@ def reconstruct(
     with stages(6 if errors_file else 5) as stage:
         stage("reading")
         qubicml.set_device(device)
-        dataset = qubicml.Dataset(observation_files, memory)
+        dataset = qubicml.Dataset(observation_files, memory, clean=False if no_cleaning else None)
         if fit := fit_file and qubicml.read_fit(fit_file):
             with reading(fit_file, "a fit"):
                 dataset = dataset.with_acquisitions(fit.apply)
@@ -169,6 +171,7 @@ def reconstruct(
             qubicml.save_network(save_network, maker, overwrite)
         if fit and errors_file:
             stage("errors")
+            maker = maker.that_made(maps)
             errors = qubicml.MapErrors(fit, maker.dataset, maker, maps)
             budget = str(errors)  # which every rank helps to solve for
             if not ranks.rank:

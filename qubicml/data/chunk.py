@@ -15,6 +15,7 @@ from operators.noise.white import WhiteWeights
 from qubicml.data.member import Member, scrambled
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import survey_samples
+from qubicml.data.repairs import Repairs
 from qubicml.data.scratch import Scratch
 from qubicml.data.spans import Span
 from qubicml.errors import InputError
@@ -120,11 +121,16 @@ class Chunk:
         return *self.source.tod_shape[:2], self.span.stop - self.span.first
 
     @property
+    def repairs(self) -> Repairs | None:
+        return Repairs(self.source.repairs, *self.span) if self.source.repairs else None
+
+    @property
     def valid(self) -> NDArray | None:
         """None if every sample has weight. Otherwise a mask for each sample, or in `tod_shape`."""
         first, start, stop = self.span
         masks = [self.samples.usable(), None if self.dead is None else ~self.dead]
         masks += [np.arange(first, stop) >= start if first < start else None]
+        masks += [self.repairs.kept(self.tod_shape) if self.repairs else None]
         valid = None
         for mask in (*masks, *(select(self) for select in self.selections)):
             valid = mask if valid is None else valid if mask is None else valid & mask
@@ -132,14 +138,25 @@ class Chunk:
             return valid
         return np.broadcast_to(valid, self.tod_shape).copy()
 
-    def weights(self) -> WhiteWeights:
-        return self.noise.weights(self.geometry.bare(), self.valid)
+    @property
+    def whole_mask(self) -> NDArray:
+        """`valid` in `tod_shape`, as a view."""
+        return np.broadcast_to(True if (valid := self.valid) is None else valid, self.tod_shape)
+
+    def weights(self, acquisition: Acquisition, valid: NDArray | None) -> WhiteWeights:
+        """W, given its `acquisition` and `valid`, which take time to get."""
+        if self.repairs:
+            return self.repairs.weights(self.noise, acquisition, valid)
+        return self.noise.weights(acquisition, valid)
 
     def read(self) -> Tensor:
-        """Its timelines in W, in the shape that H gives. Flagged samples are zero, but those that
-        only warm up the bolometers, or that a selection leaves out, keep their values.
+        """Its timelines in W, repaired, in the shape that H gives. Flagged and cut samples are
+        zero, but those that only warm up the bolometers, or that a selection leaves out, are not.
         """
-        tod = np.require(self.samples.timelines(), requirements=["C", "W"])
+        tod = self.samples.timelines()
+        if self.repairs:
+            tod = self.repairs.applied(tod, self.samples.usable(), self.geometry.bare())
+        tod = np.require(tod, requirements=["C", "W"])
         return torch.from_numpy(tod[0] if self.single_band else tod)
 
     @cached_property

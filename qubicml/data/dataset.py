@@ -15,6 +15,7 @@ from qubicml.data.member import Member, Outline, Source, digest
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation, dead_detectors
 from qubicml.data.observation_file import StoredObservation
+from qubicml.data.repairs import ScanRepair, checksum_of
 from qubicml.data.scratch import Scratch
 from qubicml.data.spans import Cutting, Plan, plan
 from qubicml.errors import InputError, reading
@@ -36,10 +37,15 @@ class Dataset:
         sources: paths, `Observation`s, or results of `open_observation`; or one of these.
         memory_gib: the limit for each rank. Beyond it, chunks are read from disk as needed.
         batch: leave room for so many datasets of this scan to be solved together.
+        clean: whether faults are searched for and repaired; by default as in the settings.
     """
 
     def __init__(
-        self, sources: Source | Iterable[Source], memory_gib: float | None = None, batch: int = 1
+        self,
+        sources: Source | Iterable[Source],
+        memory_gib: float | None = None,
+        batch: int = 1,
+        clean: bool | None = None,
     ) -> None:
         single = isinstance(sources, Observation | StoredObservation | str | PathLike)
         given: list = [sources] if single else list(sources)  # type: ignore[arg-type]
@@ -47,7 +53,7 @@ class Dataset:
             raise InputError("a dataset needs at least one observation")
         self.members = [Member.of(x, f"observation {number}") for number, x in enumerate(given)]
         self.ranks = Ranks() if any(member.in_memory for member in self.members) else world()
-        self.memory_gib, self.batch = memory_gib, batch
+        self.memory_gib, self.batch, self._clean = memory_gib, batch, clean
         self.cutting: Cutting = "any"
         self.selections: tuple[Callable[[Chunk], NDArray], ...] = ()
         self.outlines = self.ranks.map(Outline.of, self.members)
@@ -90,6 +96,11 @@ class Dataset:
         """With a model for each observation, or None where it is to be estimated."""
         pairs = zip(self.members, models, strict=True)
         return self._derived(members=[replace(member, noise=noise) for member, noise in pairs])
+
+    def with_repairs(self, repairs: Sequence[tuple[ScanRepair, ...] | None]) -> Self:
+        """With those that the cleaning found for each observation, or None to be rid of them."""
+        pairs = zip(self.members, repairs, strict=True)
+        return self._derived(members=[replace(member, repairs=own) for member, own in pairs])
 
     def select(self, mask: Callable[[Chunk], NDArray]) -> Self:
         """With only the samples where a chunk's mask, which broadcasts to its shape, is true."""
@@ -171,14 +182,22 @@ class Dataset:
         return [member.noise for member in self.members]
 
     @property
+    def repairs(self) -> list[tuple[ScanRepair, ...] | None]:
+        return [member.repairs for member in self.members]
+
+    @property
+    def cleans(self) -> bool:
+        return self.acquisition.settings.cleaning.enabled if self._clean is None else self._clean
+
+    @property
     def noisy(self) -> bool:
         """False for data that state zero noise, which are weighted evenly."""
         return not _silent(self.members[0])
 
     @property
     def flags_checksums(self) -> list[int]:
-        """A number for each observation, which tells whether the same samples have weight."""
-        sums = [0] * len(self)
+        """A number for each observation, which tells whether its samples are weighted alike."""
+        sums = [checksum_of(repairs or ()) for repairs in self.repairs]
         for part in self.ranks.gather([(x.member, x.flags_checksum) for x in self.chunks]):
             for number, checksum in part:
                 sums[number] = (sums[number] + checksum) % 2**64

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation
 from qubicml.data.observation_file import ObservationFile, StoredObservation
+from qubicml.data.repairs import ScanRepair
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import Needs
 
@@ -35,6 +36,8 @@ class Member:
     #: Of the samples from a start up to a stop: their acquisition; their timelines and flags.
     acquisition: Callable[[int, int], Acquisition]
     read: Callable[[int, int], tuple[NDArray, NDArray | None]]
+    #: What the cleaning found, or None if the timelines have not been searched.
+    repairs: tuple[ScanRepair, ...] | None = None
 
     @classmethod
     def of(cls, source: Source, name: str) -> Self:

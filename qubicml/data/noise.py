@@ -1,7 +1,7 @@
 """The noise of the timelines, and draws from it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -83,6 +83,10 @@ class NoiseModel:
         return NoiseModel(
             **self.arrays() | {"knee": 0 * self.knee, "common_knee": 0 * self.common_knee}
         )
+
+    def with_white_level(self, sigma: NDArray) -> "NoiseModel":
+        """With the same drifts and common mode, in W, above another white level."""
+        return replace(self, sigma=sigma, knee=self.knee * (self.sigma / sigma) ** (2 / self.slope))
 
     def weights(self, acquisition: Acquisition, valid: NDArray | None = None) -> WhiteWeights:
         """W = N⁻¹, without the samples that are not `valid`. Zero noise gives uniform weights."""

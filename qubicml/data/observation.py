@@ -14,6 +14,7 @@ from qubicml.units import UNSEEN
 
 # No detector reads this many watts: larger values are UNSEEN, or not in W.
 MAX_POWER_W = 1e-3
+ROUNDING = 1e-4  # of a constant timeline that was computed in float32
 # A bolometer saturates well below this, so only a glitch could reach it. The sky in pW does.
 MAX_USUAL_POWER_W = 1e-9
 
@@ -35,7 +36,7 @@ class Observation:
     @classmethod
     def from_timelines(cls, acquisition: Acquisition, tod: Any, flags: Any = None) -> Self:
         """Samples are left out if `flags` is not zero, if they are masked, NaN, inf or UNSEEN, if
-        their angles are missing, or if their detector is dead: constant while most are not. The
+        their angles are missing, or if their detector is dead: constant while others are not. The
         rows that the pointing found absent may be absent here too. The noise is the settings'.
         """
         pointing, masked = acquisition.pointing, np.ma.asarray(tod)
@@ -147,4 +148,5 @@ def dead_detectors(low: NDArray, high: NDArray) -> NDArray:
         )
     # A uniform sky without noise gives constant timelines too, but then for every detector.
     constant, silent = high == low, (high == 0) & (low == 0)
-    return constant if constant.mean() < 0.5 else silent & ~silent.all()
+    varying = high - low > ROUNDING * np.maximum(high, -low)
+    return constant if constant.mean() < 0.5 or varying.any() else silent & ~silent.all()

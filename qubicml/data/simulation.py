@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from operators.core.spaces import SkySpace
 from operators.instrument.smoothing import PeakGaussian
+from qubicml.data.faults import Faults
 from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
@@ -31,6 +32,9 @@ def observe(
     tod = signal(acquisition, sub_band_skies(acquisition, sky, presmoothed))
     if (seed := noise_seed(acquisition, noiseless, seed)) is not None:
         tod += NoiseModel.of(acquisition).draw(acquisition, seed)
+        faults = Faults(acquisition, seed)
+        for plane, values in enumerate(tod):
+            faults.spoil(values, plane)
     return Observation(acquisition, tod, noise=stated_noise(acquisition), seed=seed)
 
 

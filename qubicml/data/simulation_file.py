@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from qubicml.data.faults import Faults
 from qubicml.data.member import Member, Outline
 from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.data.observation import Observation
@@ -54,8 +55,10 @@ def observe_to_file(
             # A detector's drifts are drawn over whole scans, so the noise goes by detectors.
             most = max(span.stop - span.first for span in spans)
             rows = max(most * tod.shape[1] // tod.shape[2], 1)
-            for place, values in noise.blocks(acquisition, seed, rows) if seed is not None else ():
-                tod[place] += values
+            if seed is not None:
+                faults = Faults(acquisition, seed)
+                for (plane, own), values in noise.blocks(acquisition, seed, rows):
+                    tod[plane, own] = faults.spoil(tod[plane, own] + values, plane, own.start)
     ranks.from_leader(None)  # no rank goes on before the file is whole
 
 

@@ -12,10 +12,10 @@ from qubicml.data.member import Member
 from qubicml.diagnosis.causes import CAUSES
 from qubicml.diagnosis.excerpt import Excerpt, Trial
 from qubicml.errors import InputError
+from qubicml.mapmaking.cleaning import estimate_noise
 from qubicml.mapmaking.goodness import allowed_chi_squared
 from qubicml.mapmaking.map_maker import Sources
 from qubicml.mapmaking.maps import Maps
-from qubicml.mapmaking.noise import estimate_noise
 
 # A cause is named if undoing it takes this fraction of χ²'s excess over one, and at least so much.
 EXPLAINED, LEAST_FALL = 0.5, 0.03

@@ -53,7 +53,7 @@ def sky_table(
 
 def write_tables(
     path: str | PathLike,
-    tables: Sequence[fits.BinTableHDU],
+    tables: Sequence[fits.BinTableHDU | fits.ImageHDU],
     overwrite: bool,
     image: NDArray | None = None,
     **keys: Any,

@@ -8,11 +8,14 @@ from urllib.parse import quote
 
 import numpy as np
 from astropy.io import fits
+from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import NDArray
 
+from qubicml.data.repairs import CUT, Cause
 from qubicml.errors import InputError, require_version
 from qubicml.files.healpix_fits import STOKES_COLUMNS, Column, sky_table, write_tables
 from qubicml.files.sky_file import opening_fits, read_columns
+from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.maps import Maps
 from qubicml.units import UNSEEN
 
@@ -52,7 +55,17 @@ def _write(path: str | PathLike, maps: Maps, tables: list, overwrite: bool) -> N
     for number, (name, value) in enumerate(goodness.by_file.items()):
         image[number, :, : by_detector[number].shape[1]] = by_detector[number]
         keys |= {f"OBS{number}": quote(Path(name).name, " "), f"X2_{number}": value}
-    write_tables(path, tables, overwrite, image, **keys)
+    cuts = [_cuts_image(maps.cuts, goodness.reduced)] if maps.cuts.samples else []
+    write_tables(path, [*tables, *cuts], overwrite, image, **keys)
+
+
+def _cuts_image(cuts: Cuts, chi_squared: float) -> fits.ImageHDU:
+    """A row for each cut. It is an image, and comes last, so that every table is a band's."""
+    image = fits.ImageHDU(structured_to_unstructured(cuts.table, float), name="CUTS")
+    image.header.update({f"FIELD{number}": name for number, name in enumerate(CUT.names or (), 1)})
+    image.header.update({f"CAUSE{cause.value}": cause.name.lower() for cause in Cause})
+    image.header["CHI2"] = chi_squared
+    return image
 
 
 class StoredMaps(NamedTuple):
@@ -122,6 +135,17 @@ def _table(maps: Maps, band: int) -> fits.BinTableHDU:
         STATUS=str(maps.status),
         CHI2=(maps.chi_squared_of(band), "reduced chi-squared of its timelines"),
         PASSES=(maps.passes, "passes over the samples for the map"),
+    )
+    cuts = maps.cuts
+    table.header.update(
+        ZEROLEV=(
+            "lost" if any(cuts.zero_level_lost[band:][:1]) else "kept",
+            "if lost, I has zero mean on the patch",
+        ),
+        NCUT=(cuts.samples, "samples cut by the cleaning, listed in CUTS"),
+        NDEAD=(len(cuts.dead), "detectors constant or wholly flagged"),
+        NDRIFT=(cuts.templates[0], "polynomials in time marginalised per scan"),
+        NSWEEP=(cuts.templates[1], "polynomials in azimuth marginalised per scan"),
     )
     if maps.transfer is not None:
         for place, (low, high) in enumerate(pairwise(maps.transfer.edges)):

@@ -19,9 +19,9 @@ from qubicml.data import hdf5
 from qubicml.data.dataset import Dataset
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
+from qubicml.mapmaking.cleaning import with_estimated_noise
 from qubicml.mapmaking.map_maker import MapMaker, Weighting
 from qubicml.mapmaking.network import Network
-from qubicml.mapmaking.noise import with_estimated_noise
 from qubicml.mapmaking.transfer import TransferFunction
 
 VERSION = 2
@@ -63,12 +63,15 @@ def save_network(
                     hdf5.write_arrays(file, name, asdict(record))
             _write(file, "set_up", state)
             file["set_up"].attrs["method"] = SET_UP
+            if isinstance(network, Network) and any(maker.dataset.repairs):
+                # It was made with one observation's repairs, which a network does not keep.
+                file["set_up"].attrs["method"] = f"{SET_UP}, repaired"
 
     maker.dataset.ranks.on_leader(write)
 
 
 def _is_whole(dataset: Dataset) -> bool:
-    return len(dataset.plan.chunks) == dataset.ranks.size == 1
+    return len(dataset.plan.chunks) == dataset.ranks.size == 1 and not any(dataset.repairs)
 
 
 def _write_modules(file: h5py.File, network: Network) -> None:

@@ -22,18 +22,19 @@ from qubicml.instrument.acquisition import Acquisition
 Chain = Operator | Callable[[Acquisition], Operator] | None
 
 
+def chain_of(chunk: Chunk, chain: Chain) -> tuple[Operator, Acquisition]:
+    """A chunk's H, and its acquisition."""
+    if isinstance(chain, Operator):
+        return chain, chunk.geometry.bare()
+    acquisition = chunk.acquisition
+    return chain(acquisition) if chain else acquisition.operator(), acquisition
+
+
 def _term_of(chunk: Chunk, chain: Chain) -> MapTerm | None:
     if (valid := chunk.valid) is not None and not valid.any():
         return None
-    if isinstance(chain, Operator):
-        acquisition = chunk.geometry.bare()
-    else:
-        acquisition = chunk.acquisition
-        chain = chain(acquisition) if chain else acquisition.operator()
-    weights, within = (
-        chunk.noise.weights(acquisition, valid),
-        (chunk.span.first, chunk.source.samples),
-    )
+    chain, acquisition = chain_of(chunk, chain)
+    weights, within = chunk.weights(acquisition, valid), (chunk.span.first, chunk.source.samples)
     return MapTerm(chain, weights, acquisition.pointing.period, within)
 
 

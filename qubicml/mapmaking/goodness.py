@@ -1,6 +1,6 @@
 """How well a map explains its timelines: χ² overall, by file and by detector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,15 +95,24 @@ class ChiSquared:
 
 
 def measure_chi_squared(
-    dataset: Dataset, systems: Sequence[MapEquations], skies: Sequence[Tensor], data: Data
+    dataset: Dataset,
+    systems: Sequence[MapEquations],
+    skies: Sequence[Tensor],
+    data: Data,
+    look: Callable | None = None,
 ) -> list[list[ChiSquared]]:
-    """For each system of the dataset's chunks and each of its batch of skies, in one reading."""
+    """For each system of the dataset's chunks and each of its batch of skies, in one reading.
+
+    `look` sees the first system's residuals, as in `MapTerm.chi_squared`.
+    """
 
     def measure(place: int, term: MapTerm, values: Tensor) -> NDArray:
         """Rows of the valid samples, their weight, and each member's χ²."""
         system, rows = systems[place], term.rows
         own = system.part_for(term, skies[place])
-        sums = term.chi_squared(own, values, system.precision or torch.float32)
+        sums = term.chi_squared(
+            own, values, system.precision or torch.float32, None if place else look
+        )
         weight = term.valid_by_detector * rows.strength * (rows.gain / system.gain) ** 2
         return np.array([term.valid_by_detector, weight, *sums])
 

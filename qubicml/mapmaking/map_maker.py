@@ -13,7 +13,7 @@ from inverses.solvers.conjugate_gradient import LinearMap
 from inverses.solvers.normal import Data, Prior, RightSide, back_project
 from inverses.solvers.pcg import pcg
 from inverses.solvers.preconditioners import InverseCoverage
-from inverses.solvers.solution import Callback, Solution
+from inverses.solvers.solution import Callback, Solution, Status
 from inverses.solvers.stopping import Stopping
 from inverses.solvers.two_level import TwoLevel
 from inverses.unmixing import MinimumErrorUnmixing, UnbiasedUnmixing, Unmixing
@@ -22,10 +22,12 @@ from qubicml.data.member import Source, difference
 from qubicml.data.noise import NoiseModel
 from qubicml.data.splits import halves
 from qubicml.errors import InputError
+from qubicml.mapmaking.cleaning import ROUND_PASSES, FirstMap, cleaned, with_estimated_noise
+from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.equations import Chain, map_equations
+from qubicml.mapmaking.evidence import Evidence
 from qubicml.mapmaking.goodness import measure_chi_squared
 from qubicml.mapmaking.maps import Maps, Split, require_patch
-from qubicml.mapmaking.noise import with_estimated_noise
 from qubicml.mapmaking.training import TRAINING_SKIES, probe, training_examples
 from qubicml.mapmaking.transfer import TransferFunction, measure_transfer
 from qubicml.settings import SolverSettings
@@ -202,7 +204,11 @@ class MapMaker:
             else ours.noise
             for ours, theirs in zip(self.dataset.members, dataset.members, strict=True)
         ]
-        dataset = with_estimated_noise(dataset.with_noise(noise), self.chain)
+        pairs = zip(self.dataset.members, dataset.members, strict=True)
+        repairs = [
+            (ours if ours.origin is x.origin and not x.noise else x).repairs for ours, x in pairs
+        ]
+        dataset = with_estimated_noise(dataset.with_noise(noise).with_repairs(repairs), self.chain)
         for known in filter(None, (self, twin)):
             if known.weighting.suits(dataset):
                 same_chunks = known.dataset.plan.chunks == dataset.plan.chunks
@@ -307,7 +313,48 @@ class MapMaker:
         splits: Sequence[str] = (),
         around: Around = Around(),  # noqa: B008
     ) -> list[Maps]:
-        """For datasets that it suits. It reads them once to project back, and once for χ²."""
+        """For datasets that it suits. One that shows faults is cleaned, and solved again."""
+        options = method, callback, splits, around
+        unsearched = [None in x.repairs and x.noisy and x.cleans for x in datasets]
+        evidence = Evidence(len(datasets)) if any(unsearched) else None
+        results = self._maps_as_they_are(datasets, *options, evidence)
+        goodness = [maps.chi_squared for maps in results]
+        suspects = evidence.suspects(self.dataset.ranks, goodness) if evidence else unsearched
+        for member in np.flatnonzero(np.logical_and(unsearched, suspects)):
+            results[member] = self._after_cleaning(datasets[member], results[member], options)
+        return results
+
+    def _after_cleaning(self, dataset: Dataset, maps: Maps, options: tuple) -> Maps:
+        solution = maps.solution
+        if solution.status is Status.MAX_PASSES and solution.passes < ROUND_PASSES:
+            return maps
+        sky = solution.sky if solution.unfiltered is None else solution.unfiltered
+        dataset = cleaned(dataset, self.chain, FirstMap(self.equations, sky))
+        if not any(dataset.repairs):
+            return maps
+        (better,) = self.like(dataset, self.chain)._maps_as_they_are([dataset], *options)
+        # Where the model is what is wrong, the timelines are left as they came.
+        futile = (
+            better.chi_squared.misfits and float(better.chi_squared) > float(maps.chi_squared) / 2
+        )
+        return maps if futile else better
+
+    def that_made(self, maps: Maps) -> "MapMaker":
+        """This one, or if the `maps` of its dataset were cleaned, a twin with their weights."""
+        if not maps.cuts or maps.cuts.repairs == self.dataset.repairs:
+            return self
+        return self.like(self.dataset.with_repairs(maps.cuts.repairs), self.chain)
+
+    def _maps_as_they_are(
+        self,
+        datasets: Sequence[Dataset],
+        method: Method,
+        callback: Callback | None,
+        splits: Sequence[str],
+        around: Around,
+        evidence: Evidence | None = None,
+    ) -> list[Maps]:
+        """It reads the datasets once to project back, and once for χ²."""
         require_patch(self.equations)
         splits = list(dict.fromkeys(splits))
         parts = [part for name in splits for part in self.equations_of_halves(name, keep=False)]
@@ -321,7 +368,7 @@ class MapMaker:
             torch.stack([x.sky if x.unfiltered is None else x.unfiltered for x in solutions])
             for solutions, _ in solved
         ]
-        goodness = measure_chi_squared(self.dataset, systems, skies, read)
+        goodness = measure_chi_squared(self.dataset, systems, skies, read, evidence)
 
         bands, noisy = self.acquisition.map_bands(), self.dataset.noisy
         label = f"network, {self.form}" if method == "network" else "pcg"
@@ -339,6 +386,10 @@ class MapMaker:
                     noisy,
                 )
                 for system, (solutions, noise), fits in zip(systems, solved, goodness, strict=True)
+            )
+            maps, *others = (
+                replace(x, cuts=Cuts.of(dataset, maps.chi_squared.samples, system.zero_level_lost))
+                for x, system in zip([maps, *others], systems, strict=True)
             )
             pairs = {x: Split(*others[2 * n : 2 * n + 2]) for n, x in enumerate(splits)}
             results.append(replace(maps, method=label, transfer=transfer, splits=pairs))

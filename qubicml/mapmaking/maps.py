@@ -13,6 +13,7 @@ from inverses.solvers.normal import PATCH_SHARE
 from inverses.solvers.solution import Solution, Status
 from qubicml.errors import InputError
 from qubicml.instrument.bands import MapBand
+from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.goodness import ChiSquared
 from qubicml.mapmaking.transfer import TransferFunction
 from qubicml.units import UNSEEN
@@ -49,6 +50,8 @@ class Maps:
     chi_squared: ChiSquared
     transfer: TransferFunction | None = None
     splits: dict[str, "Split"] = field(default_factory=dict)
+    #: What the cleaning cut from the timelines, or marginalised.
+    cuts: Cuts = field(default_factory=Cuts)
 
     @classmethod
     def of(
@@ -190,12 +193,17 @@ class Split:
         """Half their difference, in which the sky cancels, with the noise that it should hold."""
         first, second = self.first, self.second
         worse = max(first, second, key=lambda maps: (maps.solution.failed, maps.passes))
+        sky, solved = (first.sky_seen - second.sky_seen) / 2, first.solved_seen & second.solved_seen
+        coverage = 2 * np.minimum(first.coverage_seen, second.coverage_seen)
+        for band, patch in enumerate(well_covered(coverage) & solved):
+            if patch.any() and any(any(x.cuts.zero_level_lost[band:][:1]) for x in (first, second)):
+                sky[band, 0] -= sky[band, 0, patch].mean()
         return replace(
             worse,
             method="null map",
-            sky_seen=(first.sky_seen - second.sky_seen) / 2,
-            solved_seen=first.solved_seen & second.solved_seen,
-            coverage_seen=2 * np.minimum(first.coverage_seen, second.coverage_seen),
+            sky_seen=sky,
+            solved_seen=solved,
+            coverage_seen=coverage,
             covariance_seen=(first.covariance_seen + second.covariance_seen) / 4,
             chi_squared=first.chi_squared + second.chi_squared,
         )

@@ -1,0 +1,140 @@
+"""A chunk's repairs and noise, from what a map leaves of its timelines."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from operators.noise.correlated import red_spectrum
+from qubicml.data.baselines import Spectrum, Templates
+from qubicml.data.chunk import Chunk
+from qubicml.data.events import scatter
+from qubicml.data.noise import NoiseModel
+from qubicml.data.noise_estimation import LEAST_SAMPLES, fit_noise, scan_levels
+from qubicml.data.repairs import ScanRepair
+from qubicml.data.scan_cleaning import ScanSearch, Signals
+
+# Polynomials in time take power from the modes of a scan up to about this many times their number.
+MODES_PER_TEMPLATE = 0.6
+# A sky is taken to change at every sample if its white level is above this share of its RMS.
+ROUGH_SKY = 0.5
+
+
+class ChunkCleaning:
+    """Finds `repairs` for each scan, and `noise`, which is the `stated` model if there is one.
+
+    `signals` are in the chunk's shape, and `absorbed` is by how much their map has lowered the
+    residual's noise.
+    """
+
+    def __init__(
+        self, chunk: Chunk, signals: Signals, stated: NoiseModel | None, absorbed: float
+    ) -> None:
+        self.acquisition, self.shape = chunk.geometry.bare(), chunk.tod_shape
+        self.absorbed, self.scans = absorbed, scans_of(chunk)
+        self.searches = self._search(chunk, signals, stated)
+        noise, levels, templates = self._as_stated(stated, signals) if stated else self._estimate()
+        self.noise, self.repairs = stated or noise, []
+        for scan, search, own, level in zip(
+            self.scans, self.searches, templates, levels, strict=True
+        ):
+            _, amplitudes, steps = search.fit(own)
+            start, stop = (chunk.span.first + x for x in (scan.start, scan.stop))
+            cuts = search.cuts(steps, chunk.member, start, self.shape[1])
+            amplitudes = amplitudes.reshape(*self.shape[:2], len(own))
+            model = replace(noise, sigma=noise.sigma * level)
+            self.repairs.append(ScanRepair(start, stop, cuts, own, amplitudes, model))
+
+    def _search(
+        self, chunk: Chunk, signals: Signals, stated: NoiseModel | None
+    ) -> list[ScanSearch]:
+        def rows(values: Any, scan: slice) -> Any:
+            return values if values is None else values.reshape(-1, self.shape[-1])[:, scan]
+
+        tod, valid, azimuth = (
+            chunk.read().numpy(),
+            chunk.whole_mask,
+            self.acquisition.pointing.azimuth,
+        )
+        return [
+            ScanSearch(
+                rows(tod, scan),
+                rows(valid, scan),
+                Signals(*(rows(values, scan) for values in signals)),
+                azimuth[scan],
+                None if stated is None else stated.sigma.ravel(),
+            )
+            for scan in self.scans
+        ]
+
+    def _as_stated(
+        self, stated: NoiseModel, signals: Signals
+    ) -> tuple[NoiseModel, NDArray, list[Templates]]:
+        levels = np.ones(len(self.scans))
+        templates = self._templates(stated, levels)
+        if self._drifts_remain(templates) and _is_rough(signals.whole):
+            # An error in the model would be as rough as the sky, so 1/f noise cannot hide one.
+            found, _, templates = self._estimate()
+            return found.with_white_level(stated.sigma), levels, templates
+        return stated, levels, templates
+
+    def _drifts_remain(self, templates: list[Templates]) -> bool:
+        """Whether a scan needs about all the polynomials that it can have."""
+        pairs = zip(templates, self.searches, strict=True)
+        return any(ours.in_time >= search.most.in_time - 1 > 3 for ours, search in pairs)
+
+    def _estimate(self) -> tuple[NoiseModel, NDArray, list[Templates]]:
+        """1/f noise is measured first, on what no template reaches, and is left to the weights."""
+        templates = [search.templates_under(search.sigma, None) for search in self.searches]
+        if any(map(len, templates)):
+            templates = self._templates(*self._fit([search.most for search in self.searches]))
+        return *self._fit(templates), templates
+
+    def _templates(self, noise: NoiseModel, levels: NDArray) -> list[Templates]:
+        period, found = self.acquisition.pointing.period, []
+        for number, search in enumerate(self.searches):
+            sigma = noise.sigma * levels[number]
+            red = _spectrum(noise, len(search.basis), period) if noise.correlated else None
+            found.append(search.templates_under(np.maximum(sigma.ravel(), search.sigma), red))
+        return found
+
+    def _fit(self, templates: list[Templates]) -> tuple[NoiseModel, NDArray]:
+        """The chunk's model, and each scan's white levels over it."""
+        residual, valid = np.zeros(self.shape), np.zeros(self.shape, bool)
+        for scan, search, own in zip(self.scans, self.searches, templates, strict=True):
+            residual[..., scan] = search.fit(own)[0].reshape(*self.shape[:2], -1)
+            valid[..., scan] = search.valid.reshape(*self.shape[:2], -1)
+        lowest = [int(MODES_PER_TEMPLATE * (own.in_time + 1)) for own in templates]
+        levels = scan_levels(residual, valid, self.scans)
+        for scan, level in zip(self.scans, levels, strict=True):
+            residual[..., scan] *= self.absorbed / level[..., None]
+        return fit_noise(residual, valid, self.acquisition, self.scans, lowest), levels
+
+
+def scans_of(chunk: Chunk) -> list[slice]:
+    """Within the chunk. A scan too short to be judged by itself is joined to its neighbour."""
+    first, start, stop = chunk.span
+    edges = [start - first]
+    for edge in chunk.geometry.bare().pointing.scan_starts:
+        if edges[-1] + LEAST_SAMPLES <= edge <= stop - first - LEAST_SAMPLES:
+            edges.append(edge)
+    return [slice(*pair) for pair in pairwise([*edges, stop - first])]
+
+
+def _is_rough(signal: NDArray) -> bool:
+    rows = signal.reshape(-1, signal.shape[-1])[::8].astype(float)
+    return bool(np.median(scatter(rows, np.isfinite(rows)) - ROUGH_SKY * rows.std(-1)) > 0)
+
+
+def _spectrum(noise: NoiseModel, samples: int, period: float) -> Spectrum:
+    frequency, duration = np.fft.rfftfreq(samples, period), samples * period
+    every = max(noise.knee.size // 64, 1)
+    knee, slope = (x.reshape(-1, 1)[::every] for x in (noise.knee, noise.slope))
+    own = red_spectrum(frequency, knee, slope, duration).mean(0)
+    common = red_spectrum(
+        frequency, noise.common_knee[:, None], noise.common_slope[:, None], duration
+    )
+    coupling = np.square(noise.coupling / noise.sigma).mean(-1, keepdims=True)
+    return Spectrum(own, (coupling * common).mean(0))

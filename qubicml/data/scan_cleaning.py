@@ -1,0 +1,209 @@
+"""One scan's faults, from what a map leaves of its timelines."""
+
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from operators.noise.templates import gram_matrices
+from qubicml.data.baselines import Spectrum, Templates, needed_templates, ridged
+from qubicml.data.events import Event, frozen_runs, scatter, sudden_events
+from qubicml.data.repairs import CUT, Cause
+
+SEARCHES = 3
+# A detector is cut if its noise is this many times the typical one's: where it is stated, and where
+# it is estimated, so that the weights can allow for it.
+NOISY_STATED, NOISY_ESTIMATED = 2.0, 5.0
+WRONG_GAIN = 0.3  # or if its gain is this far from the typical one's
+SIGNIFICANT = 6.0
+MOST_CUT_SHARE = 0.5  # or if more than this share of its samples is lost
+JUMP_WINDOWS = 4 ** np.arange(1, 9)
+
+
+class Signals(NamedTuple):
+    """Timelines that a map gives, in W."""
+
+    whole: NDArray
+    deep: NDArray  # of the pixels that many samples see, about their median
+    guard: NDArray | None  # how far a compact source may take each sample from `whole`
+
+
+class ScanSearch:
+    """The search of one scan. Arrays are (row, sample), with a row for each detector of each plane.
+
+    Every threshold is set by the scatter of the residual itself, or by the typical detector. So an
+    error in the model, which all detectors share, raises the thresholds and is not cut. `stated` is
+    each row's σ in W, unless it is to be estimated.
+    """
+
+    def __init__(
+        self,
+        tod: NDArray,
+        valid: NDArray,
+        signals: Signals,
+        azimuth: NDArray,
+        stated: NDArray | None,
+    ) -> None:
+        self.most = Templates.most_for(azimuth)
+        self.basis, self.stated = self.most.at(azimuth), stated
+        self.residual = tod.astype(float) - signals.whole
+        rest = self._search(valid, frozen_runs(tod, valid), signals.guard)
+        broken = self._mostly_lost(valid) | self._unlike_the_others(rest, signals)
+        self.events = [x for x in self.events if x.row not in broken]
+        self.events += [Event(row, 0, tod.shape[-1], cause) for row, cause in broken.items()]
+        self.valid[list(broken)], self.grams[list(broken)] = False, 0
+
+    def _search(self, valid: NDArray, frozen: list[Event], guard: NDArray | None) -> NDArray:
+        """Events hide under a steep baseline and spoil its fit, so the two are found in turns.
+
+        Returns what no template and no event explains.
+        """
+        usable, smooth, counts = _without(valid, frozen), self.residual, [0]
+        self.window = len(self.basis)
+        for _ in range(SEARCHES):
+            sigma = self._floored(scatter(smooth, usable))
+            self.events = frozen + sudden_events(smooth, usable, sigma, guard)
+            self.valid = _without(valid, self.events)
+            self.grams = gram_matrices(self.basis, self.valid)
+            rest, self._amplitudes, _ = self.fit(self.most)
+            #: Each row's white level.
+            self.sigma = scatter(rest, self.valid)
+            counts.append(len(self.events) - len(frozen))
+            if counts[-1] == counts[-2] and (self._floored(self.sigma) >= 0.7 * sigma).all():
+                break
+            smooth = self.residual - self._amplitudes @ self.basis.T
+        if self._jumps():
+            self.window = self._best_window(rest)
+        return rest
+
+    def _floored(self, sigma: NDArray) -> NDArray:
+        return sigma if self.stated is None else np.maximum(sigma, self.stated)
+
+    def _jumps(self) -> dict[int, list[Event]]:
+        by_row: dict[int, list[Event]] = {}
+        for event in self.events:
+            if event.cause is Cause.JUMP:
+                by_row.setdefault(event.row, []).append(event)
+        return by_row
+
+    def _step_shapes(self, jumps: list[Event]) -> NDArray:
+        """As (jump, sample), for the jumps of one row."""
+        since = np.array([[jump.start] for jump in jumps])
+        return (np.arange(len(self.basis)) >= since) * self.valid[jumps[0].row].astype(float)
+
+    def _best_window(self, rest: NDArray) -> int:
+        """The samples on either side that measure a jump best: all, unless the noise is red."""
+        rows = np.flatnonzero(self.sigma)[:: max(len(self.sigma) // 64, 1)]
+        sums = np.cumsum(rest[rows] / self.sigma[rows, None], -1)
+        windows = JUMP_WINDOWS[: np.searchsorted(JUMP_WINDOWS, len(self.basis) // 2)]
+        errors = [np.std(np.diff(sums[:, ::width], 2)) / width for width in windows]
+        rising = np.flatnonzero(np.diff(errors) > -0.2 * np.array(errors[:-1]))
+        return int(windows[rising[0]]) if rising.size and rows.size else len(self.basis)
+
+    def fit(self, templates: Templates) -> tuple[NDArray, NDArray, dict[Event, float]]:
+        """What these templates and the jumps leave of the residual, their amplitudes, the steps."""
+        columns = self.most.columns_of(templates)
+        basis, grams = self.basis[:, columns], ridged(self.grams[:, columns][:, :, columns])
+        rest, steps = self.residual * self.valid, {}
+        for row, jumps in self._jumps().items():
+            valid, shapes = self.valid[row], self._step_shapes(jumps)
+            probes = shapes.copy()
+            if self.window < len(valid):
+                counted = np.cumsum(valid)
+                distance = counted - counted[[[jump.start] for jump in jumps]] - 0.5
+                near = (np.abs(distance) < self.window) * valid
+                means = (shapes * near).sum(-1) / near.sum(-1).clip(1)
+                probes = near * (shapes - means[:, None])
+            probes -= np.linalg.solve(grams[row], (probes @ basis).T).T @ basis.T * valid
+            sizes = np.linalg.lstsq(probes @ shapes.T, probes @ rest[row], 1e-9)[0]
+            rest[row] -= sizes @ shapes
+            steps |= dict(zip(jumps, sizes, strict=True))
+        amplitudes = np.linalg.solve(grams, (rest @ basis)[..., None])[..., 0]
+        if len(templates):
+            rest -= amplitudes @ basis.T
+            rest *= self.valid
+        return rest, amplitudes, steps
+
+    def _mostly_lost(self, valid: NDArray) -> dict[int, Cause]:
+        """The rows that events leave too little of, with the cause that takes the most."""
+        kept = np.count_nonzero(self.valid, -1) / np.count_nonzero(valid, -1).clip(1)
+        lost = Counter[tuple[int, Cause]]()
+        for event in self.events:
+            lost[event.row, event.cause] += event.stop - event.start
+        return {
+            row: Cause.UNSTABLE if cause in (Cause.GLITCH, Cause.JUMP) else cause
+            for (row, cause), _ in reversed(lost.most_common())
+            if kept[row] < 1 - MOST_CUT_SHARE
+        }
+
+    def _unlike_the_others(self, rest: NDArray, signals: Signals) -> dict[int, Cause]:
+        """The rows whose gain or noise is far from the typical one's."""
+        freedom = np.count_nonzero(self.valid, -1) - len(self.most)
+        judged, freedom = freedom > len(self.most), freedom.clip(1)
+        if judged.sum() < 3:
+            return {}
+        # The gain is measured on the part of the sky that the templates leave.
+        sky = signals.deep.astype(float) * self.valid
+        products = (sky @ self.basis)[..., None]
+        absorbed = (products * np.linalg.solve(ridged(self.grams), products)).sum((1, 2))
+        strength = (np.einsum("rt,rt->r", sky, sky) * (1 + 1e-9) - absorbed).clip(1e-300)
+        gain, power = np.einsum("rt,rt->r", rest, sky) / strength, np.einsum("rt,rt->r", rest, rest)
+        noise = self._floored(np.sqrt((power - gain**2 * strength).clip(1e-300) / freedom))
+        gain -= np.median(gain[judged])
+        pulls = np.abs(gain) * np.sqrt(strength) / noise
+        chance = max(1.48 * np.median(pulls[judged]), 1)
+        wrong = judged & (np.abs(gain) > WRONG_GAIN) & (pulls > SIGNIFICANT * chance)
+
+        if signals.guard is not None:
+            power = np.square((np.abs(rest) - signals.guard).clip(0)).sum(-1)
+        level = np.sqrt(power / freedom)
+        if self.stated is None:
+            limit = NOISY_ESTIMATED * np.median(np.maximum(level, self.sigma)[judged])
+        else:
+            limit = NOISY_STATED * max(np.median((level / self.stated)[judged]), 1) * self.stated
+        broken = dict.fromkeys(np.flatnonzero(judged & (level > limit)).tolist(), Cause.NOISY)
+        for row in np.flatnonzero(wrong).tolist():
+            broken[row] = Cause.INVERTED if gain[row] < -1 - WRONG_GAIN else Cause.MISCALIBRATED
+        return broken
+
+    @cached_property
+    def _free_grams(self) -> NDArray:
+        """TᵀM T for the part of the templates that a row's jumps cannot stand for."""
+        grams = self.grams.copy()
+        for row, jumps in self._jumps().items():
+            shared = np.linalg.qr(self._step_shapes(jumps).T)[0].T @ (
+                self.basis * self.valid[row, :, None]
+            )
+            grams[row] -= shared.T @ shared
+        return grams
+
+    def templates_under(self, sigma: NDArray, red: Spectrum | None) -> Templates:
+        """Those that noise of these white levels and this spectrum cannot account for."""
+        rows = self.valid.any(-1) & (sigma > 0)
+        grams = self._free_grams[rows]
+        products = (grams @ self._amplitudes[rows, :, None])[..., 0] / sigma[rows, None]
+        return needed_templates(self.most, self.basis, grams, products, red)
+
+    def cuts(self, steps: dict[Event, float], file: int, start: int, detectors: int) -> NDArray:
+        """Its events, for a scan that begins at the observation's sample `start`."""
+        rows = [
+            (
+                file,
+                *divmod(x.row, detectors),
+                start + x.start,
+                start + x.stop,
+                x.cause,
+                steps.get(x, 0),
+            )
+            for x in sorted(self.events)
+        ]
+        return np.array(rows, CUT)
+
+
+def _without(valid: NDArray, events: list[Event]) -> NDArray:
+    valid = valid.copy()
+    for event in events:
+        valid[event.row, event.start : event.stop] = False
+    return valid

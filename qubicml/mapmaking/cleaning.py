@@ -1,0 +1,167 @@
+"""Faults and noise, from what a map leaves of the timelines, in turns with the map itself.
+
+A gross fault spoils the first map, and so every detector's residual. Each round therefore searches
+the timelines as they came, under the map that the last round's repairs gave, until nothing changes.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.stopping import Stopping
+from inverses.unmixing import UnbiasedUnmixing
+from qubicml.data.chunk import Chunk
+from qubicml.data.chunk_cleaning import ChunkCleaning
+from qubicml.data.dataset import Dataset
+from qubicml.data.member import Member, Source
+from qubicml.data.noise import NoiseModel
+from qubicml.data.noise_estimation import fit_noise, rough_noise
+from qubicml.data.observation import Observation
+from qubicml.data.repairs import ScanRepair
+from qubicml.errors import InputError, reading
+from qubicml.mapmaking.cuts import Cuts
+from qubicml.mapmaking.equations import Chain, chain_of, map_equations
+from qubicml.mapmaking.trial_skies import TrialSkies
+
+MOST_ROUNDS = 8
+ROUND_PASSES = 60  # the sky need not be converged to be taken out
+SETTLED = 0.05  # the relative change in what is cut, and in the noise, that ends the rounds
+
+
+class FirstMap(NamedTuple):
+    equations: MapEquations
+    sky: Tensor
+
+
+def estimate_noise(observation: Observation) -> NoiseModel:
+    """Whatever the observation states."""
+    return cast(NoiseModel, with_estimated_noise(Dataset(observation).with_noise([None])).noise[0])
+
+
+def with_estimated_noise(dataset: Dataset, chain: Chain = None) -> Dataset:
+    """The dataset with a model for each observation that states none, for which it is `cleaned`."""
+    return dataset if all(dataset.noise) else cleaned(dataset, chain)
+
+
+def clean(sources: Dataset | Source | Iterable[Source]) -> tuple[Dataset, Cuts]:
+    """Search the timelines for faults, and estimate their noise where it is not stated.
+
+    Each of the dataset's `chunks` then has the cleaned timelines as `read()`, those that came as
+    `samples.timelines()`, the mask of what is kept as `valid`, and its `noise`.
+    """
+    dataset = cleaned(Dataset.of(sources))
+    used = [np.zeros(member.tod_shape[:2], int) for member in dataset.members]
+    for chunk in dataset.chunks:
+        used[chunk.member] += np.count_nonzero(chunk.whole_mask, -1)
+    return dataset, Cuts.of(dataset, [dataset.ranks.total(counts) for counts in used], ())
+
+
+@torch.no_grad()
+def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None) -> Dataset:
+    """The dataset with its repairs, and with its noise where that is not stated.
+
+    Its chunks then read the repaired timelines, and its weights leave out what is cut. `first` is
+    a map of the dataset as it is, if there is one already.
+    """
+    stated, count = dataset.noise, len(dataset)
+    if not dataset.noisy or (all(stated) and not dataset.cleans):
+        return dataset
+    # With no noise stated, a dataset is cut between its scans if it can be.
+    raw = dataset.with_noise([None] * count).with_repairs([None] * count)
+    current = raw.with_noise(_rough_noise(raw, stated))
+    for _ in range(MOST_ROUNDS):
+        equations, sky = first or _solve(current, chain)
+        if not all(stated) and equations.degrees_of_freedom < equations.valid_samples / 2:
+            raise InputError(
+                "the scan has too few samples for each pixel to estimate the noise from"
+            )
+        earlier, current, first = current, _examined(raw, stated, chain, equations, sky), None
+        if all(map(_alike, earlier.members, current.members)):
+            break
+    return current
+
+
+def _solve(dataset: Dataset, chain: Chain) -> FirstMap:
+    equations = map_equations(dataset, chain=chain)
+    solver = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES)).solver
+    return FirstMap(equations, solver.solve(dataset.read).sky)
+
+
+def _with_weight(dataset: Dataset) -> Iterator[Chunk]:
+    return (chunk for chunk in dataset.chunks if chunk.whole_mask.any())
+
+
+def _rough_noise(raw: Dataset, stated: list[NoiseModel | None]) -> list[NoiseModel | None]:
+    def own() -> dict[int, NoiseModel]:
+        found = {}
+        for chunk in _with_weight(raw):
+            if stated[chunk.member] is None and chunk.member not in found:
+                tod = chunk.read().numpy().reshape(chunk.tod_shape)
+                found[chunk.member] = rough_noise(tod, chunk.whole_mask)
+        return found
+
+    raw.chunks  # noqa: B018  (all ranks survey together, before any works alone)
+    found = {number: model for part in raw.ranks.each(own)[::-1] for number, model in part.items()}
+    return [found.get(number, model) for number, model in enumerate(stated)]
+
+
+def _examined(
+    raw: Dataset,
+    stated: list[NoiseModel | None],
+    chain: Chain,
+    equations: MapEquations,
+    sky: Tensor,
+) -> Dataset:
+    """With the repairs and the noise that this sky's residual calls for."""
+    skies = TrialSkies(equations, sky) if raw.cleans else None
+    absorbed = (equations.valid_samples / max(equations.degrees_of_freedom, 1)) ** 0.5
+
+    def examine(chunk: Chunk) -> tuple[NoiseModel, list[ScanRepair]]:
+        observe, known = chain_of(chunk, chain)[0] @ equations.embedding, stated[chunk.member]
+        if skies:
+            found = ChunkCleaning(chunk, skies.signals(observe, chunk), known, absorbed)
+            return found.noise, found.repairs
+        residual = (chunk.read() - observe(sky.float())).numpy().reshape(chunk.tod_shape) * absorbed
+        return known or fit_noise(residual, chunk.whole_mask, chunk.geometry.bare()), []
+
+    def own() -> list[tuple]:
+        found = []
+        for chunk in _with_weight(raw):
+            with reading(chunk.source.name, "timelines with noise"):
+                found.append((chunk.member, chunk.span.start, *examine(chunk)))
+        return found
+
+    noise, repairs = list(stated), [list[ScanRepair]() for _ in stated]
+    parts = (found for part in raw.ranks.each(own) for found in part)
+    for number, _, model, scans in sorted(parts, key=lambda found: found[:2]):
+        noise[number] = noise[number] or model
+        repairs[number] += [
+            replace(x, noise=None) if x.noise == noise[number] else x for x in scans
+        ]
+    needed = [tuple(scans) if any(x.needed for x in scans) else () for scans in repairs]
+    return raw.with_noise(noise).with_repairs(needed)
+
+
+def _alike(earlier: Member, later: Member) -> bool:
+    """Whether a map with the later weights would leave about the same residual."""
+
+    def summary(member: Member) -> NDArray:
+        scans, noise = member.repairs or (), cast(NoiseModel, member.noise)
+        return np.array(
+            [
+                sum(len(scan.cuts) for scan in scans),
+                sum((scan.cuts["stop"] - scan.cuts["start"]).sum() for scan in scans),
+                sum(len(scan.templates) for scan in scans),
+                # A first guess at white noise is too high alike for all, which changes no map.
+                np.median(noise.sigma) if scans or noise.correlated else 0,
+            ]
+        )
+
+    before, after = summary(earlier), summary(later)
+    return bool((np.abs(after - before) <= SETTLED * before).all())

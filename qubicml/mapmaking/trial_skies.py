@@ -1,0 +1,68 @@
+"""The skies that the cleaning sees timelines through: a map, its deep part and its sources."""
+
+import numpy as np
+import torch
+from ducc0.healpix import Healpix_Base
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inverses.solvers.map_equations import MapEquations
+from operators.core.base import Operator
+from qubicml.data.chunk import Chunk
+from qubicml.data.events import medians
+from qubicml.data.scan_cleaning import Signals
+
+DEEP_HITS = 20  # through the brightest peak: one sample then has little sway over its pixel
+FEW_HITS = 1
+# A pixel is bright if it stands out by this many times the map's scatter. A source smaller than the
+# pixel may reach the samples at up to so many times that excess. Less is allowed in a pixel with so
+# few hits that one glitch could have made it bright.
+BRIGHT, MOST_CONTRAST = 5.0, 10.0
+
+
+class TrialSkies:
+    def __init__(self, equations: MapEquations, sky: Tensor) -> None:
+        self.equations, self.sky = equations, sky
+        maps = equations.by_map(sky).numpy()
+        hits = (equations.diagonal_of(equations.data_blocks)[:, 0] / equations.gain**2).numpy()
+        patch, solved = equations.patch.numpy(), equations.solved.numpy()
+        self.monopole, self.guard = np.zeros((2, *maps.shape))
+        self.monopole[:, 0] = 1
+        around_median = maps - self.monopole * medians(maps[:, 0], patch)[:, None, None]
+        self.deep = around_median * (solved & ((hits > DEEP_HITS) | patch))[:, None]
+        away = np.abs(around_median[:, 0])
+        usual = BRIGHT * 1.48 * medians(away, patch)[:, None]
+        excess = (away - usual) * np.minimum(hits / DEEP_HITS, MOST_CONTRAST)
+        self.guard[:, 0] = [self._spread_to_neighbours(values) for values in excess]
+        # Cuts can leave a pixel on the rim unknown, which must not keep its samples cut.
+        self.guard[:, 0] += usual * (~solved | (hits < FEW_HITS))
+
+    def _spread_to_neighbours(self, excess: NDArray) -> NDArray:
+        space, spread = self.equations.space, excess.clip(0)
+        if (bright := np.flatnonzero(spread)).size:
+            pixels = space.pixel_numbers[bright].astype(np.int64)
+            around = Healpix_Base(space.nside, "RING").neighbors(pixels)
+            places = np.where(around < 0, -1, self.equations.positions_of(around))
+            sizes = np.broadcast_to(excess[bright, None], places.shape)
+            np.maximum.at(spread, places[places >= 0], sizes[places >= 0])
+        return spread
+
+    def signals(self, observe: Operator, chunk: Chunk) -> Signals:
+        """Through the chunk's H, which takes the pixels of the equations."""
+
+        def seen(sky: NDArray | Tensor) -> NDArray:
+            values = torch.as_tensor(sky).float().reshape(self.sky.shape)
+            return observe(values).numpy().reshape(chunk.tod_shape)
+
+        whole = seen(self.sky)
+        if any(self.equations.zero_level_lost):
+            # Without its monopole the map would leave offsets that the detectors may not have.
+            monopole = seen(self.monopole)[..., -1]
+            rests = chunk.read().numpy().reshape(chunk.tod_shape) - whole
+            for plane, valid in enumerate(chunk.whole_mask):
+                alive = valid.any(-1) & (monopole[plane] != 0)
+                levels = medians(rests[plane], valid)[alive] / monopole[plane, alive]
+                whole[plane] += (np.median(levels) if alive.any() else 0) * monopole[plane, :, None]
+        return Signals(
+            whole, seen(self.deep), np.abs(seen(self.guard)) if self.guard.any() else None
+        )
