@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from operators.core.base import Operator
 from operators.core.blocks import Blocks
-from operators.core.fusion import foldable
+from operators.core.fusion import foldable, fuse
 from operators.core.parameters import (
     Constant,
     Derivative,
@@ -114,8 +114,10 @@ def is_bilinear(chain: Operator) -> bool:
 
 
 def run(operators: Sequence[Operator], values: Tensor) -> Tensor:
-    """Apply the operators in turn, if there are any."""
-    return Sequential(*operators)(values) if operators else values
+    """Apply the operators in turn, fused for this one use."""
+    for stage in fuse(operators):
+        values = stage(values)
+    return values
 
 
 def constant_derivative(operator: Operator, owned: Owned) -> Derivative:

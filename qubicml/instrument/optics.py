@@ -37,7 +37,9 @@ class PeakGeometry:
 
     def moved(self, changes: Mapping[str, NDArray]) -> "PeakGeometry":
         constants = Constants(self.instrument, {**self.constants.given, **changes})
-        optics = trace_optics(self.instrument, self.pointing, constants)
+        # One angle for all detectors is the plate's alone, and leaves the optics as they are.
+        same = set(changes) == {"plate_angle"} and constants.place_peaks_as(self.constants)
+        optics = self.optics if same else trace_optics(self.instrument, self.pointing, constants)
         return PeakGeometry(self.instrument, self.pointing, constants, optics)
 
 
