@@ -175,6 +175,19 @@ def test_the_jacobian_where_detectors_are_mixed(nominal, sky):
     assert relative_error(jacobian(change).detach().flatten(), change @ expected.numpy()) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("symbol", "truth"),
+    [("U", {"gain": 0.8}), ("Hw", {"plate_angle": 0.1}), ("I", {"gain": np.linspace(1, 2, 16)})],
+)
+def test_retraining_finds_the_true_chain(nominal, sky, symbol, truth):
+    network, tod = (
+        qubicml.Network(nominal, train=False),
+        nominal.with_constants(**truth).operator()(sky),
+    )
+    network.retrain(symbol, [(tod, sky)])
+    assert relative_error(network.chain(sky), tod) < 1e-6
+
+
 def test_refusals(nominal, echoed, sky):
     def refused(message, parameters, chain, observation=echoed):
         with pytest.raises(qubicml.InputError, match=message):

@@ -16,9 +16,9 @@ TRUTH = {"tau": 0.03, "gain": 1.05}
 
 
 def in_chunks(paths):
-    """With room for about 300 samples of a fit."""
+    """With room for about 350 samples of a fit."""
     needs = qubicml.Dataset(paths).outlines[0].needs
-    return qubicml.Dataset(paths, needs.total(1000) / 2**30)
+    return qubicml.Dataset(paths, needs.total(1300) / 2**30)
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +54,11 @@ def test_other_detectors_share_only_shared_values():
 def test_chunks_give_the_fit_of_the_whole(stored, blind, tmp_path):
     observation, sky, path = stored
     dataset, wanted = in_chunks(path), ["tau", "gain:detector"]
-    if blind:  # from the truth, since each iteration of each solve reads the file
-        true = observation.acquisition.with_constants(**TRUTH)
-        observation, sky, wanted = replace(observation, acquisition=true), None, ["tau"]
-        dataset = dataset.with_acquisitions(lambda x: x.with_constants(**TRUTH))
+    if blind:  # with few pixels, since each iteration of each solve reads the file
+        coarse = tiny(sky={"nside": 2}, noise={"years": 3e4})
+        observation, sky, wanted = miscalibrated(coarse)[0], None, ["tau"]
+        qubicml.write_observation(tmp_path / "coarse.h5", observation)
+        dataset = in_chunks(tmp_path / "coarse.h5")
     whole = fit_to((observation, sky), wanted)
     chunked = Calibration(dataset, wanted, sky, presmoothed=True)
     assert not chunked._dataset.resident and len(chunked._dataset.chunks) > 1
@@ -68,6 +69,13 @@ def test_chunks_give_the_fit_of_the_whole(stored, blind, tmp_path):
     chunked.write_residuals([tmp_path / "left.h5"])
     left = qubicml.read_observation(tmp_path / "left.h5")
     assert left.valid is None and relative_error(left.tod, whole.residuals) < 0.02
+
+
+def test_noise_is_estimated_from_chunks(stored):
+    observation, sky, path = stored
+    stated = fit_to((observation, sky), TRUTH)
+    estimated = fit_to((in_chunks(path), sky), TRUTH, estimate_noise=True)
+    np.testing.assert_allclose(estimated["tau"].sigma, stated["tau"].sigma, rtol=0.1)
 
 
 def test_chunks_give_the_map_errors_of_the_whole(stored):
@@ -81,13 +89,22 @@ def test_chunks_give_the_map_errors_of_the_whole(stored):
 def test_two_ranks_give_one_ranks_fit(stored, tmp_path):
     observation, sky, path = stored
     healpy.write_map(tmp_path / "sky.fits", sky, column_units="uK_CMB", dtype=float)
-    options = "--fit tau,gain:detector --sky sky.fits --presmoothed --residuals left.h5 -o fit.json"
+    options = "--fit tau,gain:detector --sky sky.fits --presmoothed --estimate-noise -o fit.json"
+    options += " --residuals left.h5"
     done = mpiexec("-n", 2, "-wdir", tmp_path, BIN / "qubicml", "calibrate", path, *options.split())
     assert done.returncode == 0 and done.stdout.count("known sky") == 1, done.stderr
-    whole = fit_to((observation, sky), ["tau", "gain:detector"])
+    whole = fit_to((observation, sky), ["tau", "gain:detector"], estimate_noise=True)
     shared = qubicml.read_fit(tmp_path / "fit.json")
     assert abs(shared["tau"].value - whole["tau"].value) < 0.1 * whole["tau"].sigma
     np.testing.assert_allclose(shared.detector_chi_squared, whole.detector_chi_squared, rtol=1e-3)
     assert (
         relative_error(qubicml.read_observation(tmp_path / "left.h5").tod, whole.residuals) < 0.02
     )
+
+
+def test_a_cleaned_dataset_is_fitted_without_its_faults():
+    observation, sky = miscalibrated(tiny(4), gain=1.05)
+    sigma = observation.noise.sigma[..., None]
+    tod = observation.tod + 1000 * sigma * np.random.default_rng(0).standard_normal(sigma.shape)
+    faulty = replace(observation, tod=tod.astype(np.float32))
+    assert_recovers(fit_to((qubicml.clean(faulty)[0], sky), "gain"), {"gain": 1.05})

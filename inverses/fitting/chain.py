@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from operators.core.base import Operator
+from operators.core.base import Operator, in_turn
 from operators.core.blocks import Blocks
 from operators.core.fusion import foldable, fuse
 from operators.core.parameters import (
@@ -42,13 +42,26 @@ class Owned(NamedTuple):
         return any(self.tensor is tensor for tensor in operator.parameters())
 
 
+def _declared(operator: Operator) -> Mapping[str, Constant]:
+    if isinstance(operator, Physical):
+        return operator.constants
+    listed = getattr(operator, "constants", None)
+    listed = listed if isinstance(listed, Mapping) else {}
+    declared = {name: x for name, x in listed.items() if isinstance(x, Constant)}
+    if lacking := set(declared) - set(dict(operator.named_parameters())):
+        raise FitError(
+            f"{operator.label} lists {min(lacking)}, which is no torch.nn.Parameter of it"
+        )
+    return declared
+
+
 def _owned(chain: Operator) -> list[Owned]:
     """Each once: a constant with the first operator to declare it, a tensor with the innermost."""
     found: dict[str | Tensor, Owned] = {}
     for operator in chain.modules():
         if not isinstance(operator, Operator):
             continue
-        declared, held = getattr(operator, "constants", {}), held_constants(operator)
+        declared, held = _declared(operator), held_constants(operator)
         for name in filter(held.__contains__, declared):
             found.setdefault(name, Owned(operator, name, declared[name], held[name]))
         # A chain or a sum comes before its members, which then take their own tensors back.
@@ -115,9 +128,7 @@ def is_bilinear(chain: Operator) -> bool:
 
 def run(operators: Sequence[Operator], values: Tensor) -> Tensor:
     """Apply the operators in turn, fused for this one use."""
-    for stage in fuse(operators):
-        values = stage(values)
-    return values
+    return in_turn(fuse(operators), values)
 
 
 def constant_derivative(operator: Operator, owned: Owned) -> Derivative:
@@ -179,16 +190,18 @@ def along_constant(chain: Sequential, owned: Owned, sky: Tensor, signal: Tensor)
 
 
 class AlongTensor:
-    """The change of chain(sky), to first order, for a change of one tensor's flattened values."""
+    """The change of chain(sky), to first order, for a change of one tensor's coordinates."""
 
     def __init__(self, chain: Sequential, owned: Owned, sky: Tensor) -> None:
         assert owned.tensor is not None
         self.members, self.tensor = list(chain), owned.tensor
+        coordinate = owned.constant.coordinate
+        self.slopes = torch.as_tensor(coordinate.slope(coordinate.from_si(owned.value)))
         places = [place for place, member in enumerate(self.members) if owned.is_in(member)]
         self.inputs = {place: run(self.members[:place], sky) for place in places}
 
     def __call__(self, change: Tensor) -> Tensor:
-        change = change.reshape(self.tensor.shape)
+        change = change.reshape(self.tensor.shape) * self.slopes
         parts = [
             run(
                 self.members[place + 1 :],

@@ -50,6 +50,8 @@ class Jacobian:
     def __init__(self, chain: Sequential, layout: Layout, sky: Tensor, signal: Tensor) -> None:
         self.size, self.shape, self._spread = len(layout), signal.shape, list[_Spread]()
         known, columns, places = parameters_of(chain), [], []
+        #: The unit of each value's column, which keeps W J within float32 whatever a tensor's size.
+        self._units = np.ones(self.size)
         for name in layout.shapes:
             owned = known[name]._replace(constant=layout.constants[name])
             if owned.tensor is None:
@@ -59,7 +61,9 @@ class Jacobian:
             if isinstance(found, _Spread):
                 self._spread.append(found)
             else:
-                columns.append(found[0].to(signal))
+                unit = 1.0 if owned.tensor is None else _largest(found[0]) / _largest(signal)
+                self._units[found[1]] = unit
+                columns.append((found[0] if unit == 1 else found[0] / unit).to(signal))
                 by_row = along_detectors(chain.output_space, found[1].astype(float))
                 places.append(by_row.expand(*self.shape[:-1], 1).flatten().long().numpy())
         rows = self.shape[:-1].numel()
@@ -69,7 +73,7 @@ class Jacobian:
 
     def __call__(self, change: NDArray) -> Tensor:
         """J · change, as timelines."""
-        factors = torch.from_numpy(change[self._places]).to(self._columns)
+        factors = torch.from_numpy((change * self._units)[self._places]).to(self._columns)
         timelines = (factors[:, None] @ self._columns).reshape(self.shape)
         for spread in self._spread:
             timelines += spread.times(torch.from_numpy(change[spread.places]))
@@ -78,6 +82,7 @@ class Jacobian:
     def adjoint(self, timelines: Tensor) -> NDArray:
         result = np.zeros(self.size)
         np.add.at(result, self._places, row_products(self._columns, as_rows([timelines]))[..., 0])
+        result *= self._units
         for spread in self._spread:
             result[spread.places] = spread.adjoint(timelines)
         return result
@@ -87,6 +92,7 @@ class Jacobian:
         matrix, places = np.zeros((self.size, self.size)), self._places
         if weighted := [weights(column.reshape(self.shape)) for column in self._columns.unbind(1)]:
             blocks = row_products(self._columns, as_rows(weighted))
+            blocks *= self._units[places][:, :, None] * self._units[places][:, None]
             np.add.at(matrix, (places[:, :, None], places[:, None]), (blocks + blocks.mT) / 2)
         for spread in self._spread:
             for number, place in enumerate(spread.places):
@@ -154,6 +160,10 @@ def _of_tensor(
 
 def _rows_of(space: Space) -> tuple[int, int] | None:
     return (space.bands or 1, space.detectors) if isinstance(space, TimelineSpace) else None
+
+
+def _largest(values: Tensor) -> float:
+    return values.abs().max().item() or 1.0
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

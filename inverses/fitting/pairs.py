@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from operators.core.base import Operator
 from operators.core.parameters import FitError
 from operators.core.sequential import Sequential
 from operators.core.spaces import TimelineSpace
+from operators.instrument.scalings import Scaling
 
 # The χ² that a last step may be expected to gain, for each value.
 TOLERANCE = 1e-3
@@ -36,6 +38,8 @@ def fit_to_pairs(
     mean of χ² over the samples, at the start and after each of at most `steps` steps.
     """
     own = {name: x for name, x in parameters_of(chain).items() if _is_fitted(x, module)}
+    if not own and type(module).forward is Scaling.forward:
+        return _fit_factor(chain, cast(Scaling, module), pairs, weights, steps)
     if not own:
         raise FitError(f"{module.label} has no parameter to fit")
     layout = Layout({name: Unknown.free(x.constant, _start(x, chain)) for name, x in own.items()})
@@ -54,6 +58,17 @@ def fit_to_pairs(
             tensor.copy_(torch.from_numpy(value))
         else:
             set_constants(chain, {own[name].name: value})
+    return history
+
+
+def _fit_factor(chain: Sequential, scaling: Scaling, *arguments: Any) -> list[float]:
+    """A scaling that has no named constant is fitted by its factor."""
+    factor = torch.nn.Parameter(scaling.factor.clone())
+    free = Scaling(scaling.input_space, factor, scaling.output_space.unit)
+    history = fit_to_pairs(
+        Sequential(*(free if x is scaling else x for x in chain)), free, *arguments
+    )
+    scaling.factor.copy_(factor)
     return history
 
 

@@ -127,7 +127,11 @@ class Point:
             return jacobian.gram(weights), jacobian.adjoint(chunk.weighted_residual)
 
         size = len(self.vector)
-        return self.chunks.sums(both, np.zeros((size, size)), np.zeros(size))
+        gram, score = self.chunks.sums(both, np.zeros((size, size)), np.zeros(size))
+        if (bad := ~np.isfinite(gram.diagonal())).any():
+            name = self.problem.layout.names[bad][0]
+            raise FitError(f"the derivative in {name} is not finite: give it a start or bounds")
+        return gram, score
 
     @property
     def gram(self) -> NDArray:

@@ -20,10 +20,11 @@ from operators.core.base import Operator
 from operators.core.checks import require_linear
 from operators.core.parameters import FitError
 from qubicml.data.dataset import Dataset
+from qubicml.data.noise import NoiseModel
 from qubicml.errors import InputError
 from qubicml.fitting.campaign import Campaign, KnownSky
 from qubicml.fitting.parameters import Wanted, detectors_of, layout_for
-from qubicml.fitting.residuals import Reader, count_valid, noise_shown, pieces, write_pieces
+from qubicml.fitting.residuals import Reader, is_known, noise_shown, pieces, write_pieces
 from qubicml.fitting.result import BILINEAR_CHAIN, Fit, with_bilinear
 from qubicml.fitting.verdict import Verdict
 from qubicml.mapmaking.equations import Chain
@@ -106,7 +107,7 @@ class Calibration:
             raise InputError("the timelines are all zero")
         if self._sky and self._sky.holes.any():
             dataset = dataset.select(self._campaign.clear_of(self._sky, self._layout.moves_peaks))
-            if not total(int(any(map(count_valid, dataset.chunks)))):
+            if not total(int(any(chunk.whole_mask.any() for chunk in dataset.chunks))):
                 raise InputError("every sample reads a pixel where the sky has no value")
         return dataset
 
@@ -120,9 +121,9 @@ class Calibration:
 
     def _minimise(self, estimate_noise: bool) -> tuple[Descent, FisherMatrix]:
         size, vector = len(self._layout), self._layout.start
-        unknown = [estimate_noise or not (x and x.sigma.any()) for x in self._dataset.noise]
-        if any(unknown):
-            vector = self._estimate_noise(unknown)
+        stated = [None if estimate_noise and is_known(x) else x for x in self._dataset.noise]
+        if not all(map(is_known, stated)):
+            vector = self._estimate_noise(stated)
         point = self._approach(self._start(self._dataset, vector))
         for _ in range(ROUNDS):
             point = self._with_room(point)
@@ -133,14 +134,17 @@ class Calibration:
                 break
         return descent, fisher
 
-    def _estimate_noise(self, wanted: Sequence[bool]) -> NDArray:
-        """Take it from the residuals of a rough fit, whose vector is returned."""
-        dataset = self._dataset
-        guess = dataset.with_noise(noise_shown(dataset, lambda x: dataset.read(x).numpy(), wanted))
-        point = self._approach(self._start(guess, self._layout.start))
+    def _estimate_noise(self, stated: Sequence[NoiseModel | None]) -> NDArray:
+        """Take it from the residuals of a rough fit, whose vector is returned.
+
+        That fit uses as much of each observation's start as makes one chunk.
+        """
+        starts = self._dataset.leading()
+        guess = noise_shown(starts, lambda number: starts.read(number).numpy(), stated)
+        point = self._approach(self._start(starts.with_noise(guess), self._layout.start))
         residuals, absorbed = _residuals(point), point.problem.samples / point.problem.freedom
-        noise = noise_shown(dataset, lambda x: residuals(x) * absorbed**0.5, wanted)
-        self._dataset = dataset.with_noise(noise)
+        noise = noise_shown(starts, lambda number: residuals(number) * absorbed**0.5, stated)
+        self._dataset = self._dataset.with_noise(noise)
         return point.vector
 
     def _with_room(self, point: Point) -> Point:

@@ -102,10 +102,9 @@ class Campaign:
         chain, timelines, known = self.chain_of(acquisition), chunk.read().float(), None
         if sky:
             chain, known = sky.under(chain, acquisition)
-        weights = own_weights = noise.weights(acquisition, valid)
-        if noise.common_knee.any():
-            apart = replace(noise, common_knee=0 * noise.common_knee)
-            own_weights = apart.weights(acquisition, valid)
+        weights = chunk.weights(acquisition, valid)
+        apart = _without_common_mode(chunk)
+        own_weights = apart.weights(acquisition, valid) if apart else weights
 
         def draw_noise() -> Tensor:
             seed = [chunk.member, NOISE_STREAM, chunk.span.start]
@@ -131,6 +130,19 @@ class Campaign:
             return in_holes <= HOLE_FRACTION * in_all
 
         return mask
+
+
+def _without_common_mode(chunk: Chunk) -> Chunk | None:
+    """The chunk with each detector's own noise alone, or None if that is all that it has."""
+
+    def apart(noise: Any) -> Any:
+        return noise and replace(noise, common_knee=0 * noise.common_knee)
+
+    scans = chunk.source.repairs or ()
+    if not any(x and x.common_knee.any() for x in (chunk.noise, *(scan.noise for scan in scans))):
+        return None
+    repairs = tuple(replace(scan, noise=apart(scan.noise)) for scan in scans)
+    return replace(chunk, source=replace(chunk.source, noise=apart(chunk.noise), repairs=repairs))
 
 
 class KnownSky:

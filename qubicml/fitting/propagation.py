@@ -65,6 +65,7 @@ class MapErrors:
         given = network.map_maker if isinstance(network, Network) else network
         self.network, dataset = _set_up(fit, Dataset.of(observation), given, chain)
         self.maps = maps or self.network.maps_of([dataset])[0]
+        self.network = self.network.that_made(self.maps)
         self.fit, self.probes = fit, probes
 
         campaign = Campaign(dataset, self.network.chain)

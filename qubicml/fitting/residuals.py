@@ -22,47 +22,43 @@ QUIETEST = 1e-5
 Reader = Callable[[int], NDArray]
 
 
-def count_valid(chunk: Chunk) -> int:
-    return int(np.count_nonzero(_valid(chunk)))
+def is_known(noise: NoiseModel | None) -> bool:
+    """Whether it can weigh a fit."""
+    return noise is not None and bool(noise.sigma.any())
 
 
-def _valid(chunk: Chunk) -> NDArray:
-    valid = chunk.valid
-    return np.broadcast_to(True if valid is None else valid, chunk.tod_shape)
+def noise_shown(dataset: Dataset, timelines: Reader, stated: Sequence[NoiseModel | None]) -> list:
+    """Each observation's noise: as `stated`, or if that is None or zero, as its `timelines` show.
 
-
-def noise_shown(dataset: Dataset, timelines: Reader, wanted: Sequence[bool]) -> list:
-    """Each observation's noise: if `wanted`, what the `timelines` of its fullest chunk show."""
+    Each observation must be one chunk, as in `Dataset.leading`.
+    """
     ranks, chunks = dataset.ranks, dataset.chunks
-    own = [(count_valid(x), -x.span.start, x.member) for x in chunks if wanted[x.member]]
-    ranked = sorted(entry for part in ranks.gather(own) for entry in part)
-    fullest = {member: -before for _, before, member in ranked}
 
     def fitted() -> dict[int, NoiseModel]:
         return {
-            chunk.member: _noise_of(timelines(number).reshape(chunk.tod_shape), chunk)
+            chunk.member: _noise_of(timelines(number), chunk, stated[chunk.member])
             for number, chunk in enumerate(chunks)
-            if fullest.get(chunk.member) == chunk.span.start
+            if not is_known(stated[chunk.member])
         }
 
     found = {member: noise for part in ranks.each(fitted) for member, noise in part.items()}
-    return [found.get(member, stated) for member, stated in enumerate(dataset.noise)]
+    return [found.get(member, noise) for member, noise in enumerate(stated)]
 
 
-def _noise_of(timelines: NDArray, chunk: Chunk) -> NoiseModel:
+def _noise_of(timelines: NDArray, chunk: Chunk, stated: NoiseModel | None) -> NoiseModel:
     """It is uniform and white if the observation states that it has none at all."""
     from qubicml.data.noise_estimation import fit_noise
 
-    noise, valid = chunk.source.noise, _valid(chunk)
+    valid = chunk.whole_mask
 
     def rms(values: NDArray) -> float:
         return np.sqrt(np.square(values.reshape(valid.shape), dtype=float).mean(where=valid))
 
-    if noise is None or noise.sigma.any():
+    if stated is None:
         with reading(chunk.source.name, "timelines with noise"):
-            noise = fit_noise(timelines, valid, chunk.geometry.bare())
+            noise = fit_noise(timelines.reshape(valid.shape), valid, chunk.geometry.bare())
     else:
-        noise = replace(noise.white(), sigma=noise.sigma + rms(timelines))
+        noise = replace(stated.white(), sigma=stated.sigma + rms(timelines))
     return replace(noise, sigma=noise.sigma.clip(QUIETEST * rms(chunk.read().numpy())))
 
 
@@ -77,7 +73,7 @@ def pieces(
     for span in (span for owner, span, _ in dataset.plan.chunks if owner == member):
         own = []
         if (number := numbers.get((member, span))) is not None:
-            valid, warm = _valid(dataset.chunks[number]), np.s_[..., span.start - span.first :]
+            valid, warm = dataset.chunks[number].whole_mask, np.s_[..., span.start - span.first :]
             values = timelines(number).reshape(valid.shape)[warm] * valid[warm]
             own.append((slice(span.start, span.stop), values, valid[warm]))
         for part in dataset.ranks.to_leader(own):
