@@ -81,6 +81,13 @@ def test_the_time_constant():
     assert float(found.explanation.split("about ")[1].split()[0]) == pytest.approx(30, rel=0.1)
 
 
+def test_a_mistake_beside_real_faults(true, tod):
+    sigma = qubicml.NoiseModel.of(true).sigma[..., None]
+    faulty = np.roll(tod, 1, -1) + np.random.default_rng(0).normal(0, 1e3 * sigma)
+    observation = qubicml.Observation.from_timelines(true, faulty)
+    assert "1 sample late" in str(qubicml.diagnose(observation, qubicml.reconstruct(observation)))
+
+
 @pytest.mark.parametrize("command", ["reconstruct", "batch"])
 def test_the_commands_name_the_cause_in_the_file_that_fails(true, tod, tmp_path, command):
     good = qubicml.Observation.from_timelines(true, tod)

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qubicml.data.noise import NoiseModel
-from qubicml.data.observation import survey_samples
 from qubicml.diagnosis.excerpt import Excerpt, Trial
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.astrometry import turn_to
@@ -65,11 +64,9 @@ def order_of_axes(excerpt: Excerpt, given: Trial) -> Attempts:
         valid = None if observation.valid is None else observation.valid[::-1].copy()
         swapped = replace(observation, tod=observation.tod[::-1].copy(), valid=valid)
         yield "the two focal planes' timelines are in the wrong order", Trial(swapped)
-    if math.prod(shape) > MOST_REORDERED:
+    if math.prod(shape) > MOST_REORDERED or excerpt.member.repairs:
         return
-    tod, flags = excerpt.member.read(0, samples)
-    usable = survey_samples(tod, flags)[0]
-    both = tod, np.ones(shape, bool) if usable is None else usable
+    both = excerpt.read(0, samples)
     orders = {"(sample, detector)": ((samples, planes, detectors), (1, 2, 0))}
     if planes > 1:
         orders["(sample, detector, focal plane)"] = (samples, detectors, planes), (2, 1, 0)

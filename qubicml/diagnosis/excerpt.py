@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from inverses.solvers.stopping import Stopping
 from inverses.unmixing import UnbiasedUnmixing
+from qubicml.data.chunk import Chunk, Geometry, Samples
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import Member
 from qubicml.data.observation import Observation, survey_samples
+from qubicml.data.spans import Span
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.pointing import Pointing
 from qubicml.mapmaking.equations import map_equations
@@ -65,11 +67,16 @@ class Excerpt:
         for number, start in enumerate(self.starts + shift):
             first, stop = int(max(start, 0)), int(min(start + self.length, samples))
             if first < stop:
-                values, flags = self.member.read(first, stop)
-                usable = survey_samples(values, flags)[0]
                 place = number * self.length - start + np.arange(first, stop)
-                tod[..., place], valid[..., place] = values, True if usable is None else usable
+                tod[..., place], valid[..., place] = self.read(first, stop)
         return self.holding(tod, valid)
+
+    def read(self, start: int, stop: int) -> tuple[NDArray, NDArray]:
+        """Some of the observation's timelines, with any repairs, and where they are valid."""
+        member, span = self.member, Span(start, start, stop)
+        source = Geometry(member, span, None), Samples(member, span, None)
+        chunk = Chunk(0, member, span, *source)
+        return chunk.read().numpy().reshape(chunk.tod_shape), chunk.whole_mask
 
     def holding(self, tod: NDArray, valid: NDArray) -> Observation:
         """With these timelines. Detectors that are constant in it get no weight."""

@@ -58,8 +58,18 @@ def diagnose(
     """
     dataset = Dataset.of(sources)
     by_file = list(maps.chi_squared.by_file.values()) if maps else [0]
-    member = dataset.members[int(np.argmax(by_file))]
-    return dataset.ranks.on_leader(lambda: _search(member, announce))
+    number = int(np.argmax(by_file))
+    member = dataset.members[number]
+    repairs = maps.cuts.repairs[number] if maps and maps.cuts else member.repairs
+
+    def search() -> Diagnosis:
+        # Repairs that were found under a wrong model can hide its mistake, so they come second.
+        found = _search(replace(member, repairs=None), announce)
+        if repairs and found.tried.get(str(found.cause), np.inf) > max(by_file[number], 1):
+            return _search(replace(member, repairs=repairs), announce)
+        return found
+
+    return dataset.ranks.on_leader(search)
 
 
 def explained_failure(dataset: Dataset, maps: Maps) -> str:
