@@ -75,6 +75,11 @@ from .data.observation_file import (
 from .data.pointing_file import read_pointing as read_pointing
 from .data.simulation import expected_maps as expected_maps, observe as observe
 from .data.simulation_file import observe_to_file as observe_to_file
+from .diagnosis.page import (
+    Inspection as Inspection,
+    inspect as inspect,
+    write_inspection as write_inspection,
+)
 from .diagnosis.search import Diagnosis as Diagnosis, diagnose as diagnose
 from .errors import InputError as InputError
 from .files.errors_file import write_errors as write_errors

@@ -1,4 +1,4 @@
-"""Figures of maps."""
+"""Figures of maps and of the focal plane."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 from ducc0.healpix import Healpix_Base
 from matplotlib import colormaps
+from matplotlib.collections import PatchCollection
+from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from numpy.typing import NDArray
 
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.astrometry import turn_to
 
 IMAGE_PIXELS = 320
@@ -28,6 +32,38 @@ def project_patch(values: NDArray, patch: NDArray) -> NDArray:
     scale = np.sqrt(1 - square / 4)
     pixels = grid.vec2pix(np.dstack([scale * south, -scale * west, 1 - square / 2]) @ rotation)
     return np.where(patch[pixels], values[pixels], np.nan)
+
+
+def plot_detectors(
+    panels: Mapping[str, NDArray], acquisition: Acquisition, centred: bool = True
+) -> Figure:
+    """Values (focal plane, detector) by their titles, with a row for each plane and grid.
+
+    NaN is grey. The colours are `centred` on the median, or else span the values.
+    """
+    detectors, shape = acquisition.instrument.hardware.detectors, acquisition.tod_shape[:2]
+    side, grids = 1e3 * detectors.area_m2**0.5, np.array(detectors.grid)
+    corners = 1e3 * np.array(detectors.centres_m) - side / 2
+    rows = [(plane, grid) for plane in range(shape[0]) for grid in np.unique(grids)]
+    figure = Figure(figsize=(4.4 * len(panels), 3.7 * len(rows)), layout="constrained")
+    axes = figure.subplots(len(rows), len(panels), squeeze=False)
+    for row, (plane, grid) in zip(axes, rows, strict=True):
+        for axis, (title, values) in zip(row, panels.items(), strict=True):
+            shown = np.ma.masked_invalid(values[plane, grids == grid])
+            squares = PatchCollection(
+                [Rectangle(corner, side, side) for corner in corners[grids == grid]],
+                array=shown,
+                cmap=COLOURS if centred else colormaps["viridis"].with_extremes(bad="0.85"),
+                norm=CenteredNorm(np.ma.median(shown) if shown.count() else 0) if centred else None,
+                edgecolor="0.7",
+                linewidth=0.3,
+            )
+            axis.add_collection(squares)
+            axis.autoscale_view()
+            where = f", plane {plane}, grid {grid}" if len(rows) > 1 else ""
+            axis.set(title=title + where, xlabel="x (mm)", ylabel="y (mm)", aspect="equal")
+            figure.colorbar(squares, ax=axis)
+    return figure
 
 
 def plot_comparison(truth: Any, estimates: Mapping[str, Any], patch: NDArray, name: str) -> Figure:

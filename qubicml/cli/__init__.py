@@ -1,6 +1,6 @@
 """The `qubicml` command. The library is imported only by the command that runs."""
 
-from qubicml.cli import batching, calibrating, observing, reconstructing, running
+from qubicml.cli import batching, calibrating, inspecting, observing, reconstructing, running
 from qubicml.cli.common import NOT_CONVERGED
 from qubicml.console import new_app, run_app
 
@@ -11,6 +11,7 @@ app.command()(running.init)
 app.command()(running.run)
 app.command()(observing.simulate)
 app.command("import")(observing.import_)
+app.command()(inspecting.inspect)
 app.command()(reconstructing.reconstruct)
 app.command()(batching.batch)
 app.command()(calibrating.calibrate)

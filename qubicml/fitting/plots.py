@@ -4,10 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.collections import PatchCollection
-from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from inverses.fitting.null_space import covariance_root
@@ -15,7 +12,7 @@ from qubicml.errors import InputError
 from qubicml.fitting.result import Fit
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.mapmaking.maps import Maps
-from qubicml.plots import COLOURS, project_patch
+from qubicml.plots import COLOURS, plot_detectors, project_patch
 
 # The radii, in σ, that hold 68% and 95% of a two-dimensional Gaussian.
 CONTOURS = 1.515, 2.486
@@ -30,34 +27,13 @@ def plot_focal_plane(fit: Fit, acquisition: Acquisition) -> Figure:
 
     Undetermined values are grey.
     """
-    detectors, shape = acquisition.instrument.hardware.detectors, acquisition.tod_shape[:2]
+    shape = acquisition.tod_shape[:2]
     panels = {_label(fit, name): estimate.value for name, estimate in fit.estimates.items()}
     panels["reduced χ²"] = np.where(fit.detector_chi_squared > 0, fit.detector_chi_squared, np.nan)
     panels = {title: x.reshape(shape) for title, x in panels.items() if x.size == np.prod(shape)}
     if not panels:
         raise InputError("the fit has nothing for each detector of this instrument")
-    side, grids = 1e3 * detectors.area_m2**0.5, np.array(detectors.grid)
-    corners = 1e3 * np.array(detectors.centres_m) - side / 2
-    rows = [(plane, grid) for plane in range(shape[0]) for grid in np.unique(grids)]
-    figure = Figure(figsize=(4.4 * len(panels), 3.7 * len(rows)), layout="constrained")
-    axes = figure.subplots(len(rows), len(panels), squeeze=False)
-    for row, (plane, grid) in zip(axes, rows, strict=True):
-        for axis, (title, values) in zip(row, panels.items(), strict=True):
-            shown = np.ma.masked_invalid(values[plane, grids == grid])
-            squares = PatchCollection(
-                [Rectangle(corner, side, side) for corner in corners[grids == grid]],
-                array=shown,
-                cmap=COLOURS,
-                norm=CenteredNorm(np.ma.median(shown) if shown.count() else 0),
-                edgecolor="0.7",
-                linewidth=0.3,
-            )
-            axis.add_collection(squares)
-            axis.autoscale_view()
-            where = f", plane {plane}, grid {grid}" if len(rows) > 1 else ""
-            axis.set(title=title + where, xlabel="x (mm)", ylabel="y (mm)", aspect="equal")
-            figure.colorbar(squares, ax=axis)
-    return figure
+    return plot_detectors(panels, acquisition)
 
 
 def plot_corner(
