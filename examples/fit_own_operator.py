@@ -12,7 +12,8 @@ class Echo(qubicml.Operator):
 
     def __init__(self, space, share=0.0):
         super().__init__(space)
-        self.share = torch.nn.Parameter(torch.tensor(share, dtype=torch.float64))
+        # A fit does not need it to ask for a gradient, which every output would then carry.
+        self.share = torch.nn.Parameter(torch.tensor(share).double(), requires_grad=False)
 
     def forward(self, tod):
         return tod + self.share * tod.roll(5, dims=-1)
@@ -42,9 +43,7 @@ if __name__ == "__main__":
     space = acquisition.timeline_space
     true = Echo(space, 0.05) @ acquisition.with_constants(tau=0.013).operator()
     noise = qubicml.NoiseModel.of(acquisition).draw(acquisition, seed=2)
-    observation = qubicml.Observation.from_timelines(
-        acquisition, true(truth).detach().numpy() + noise
-    )
+    observation = qubicml.Observation.from_timelines(acquisition, true(truth).numpy() + noise)
 
     chain = Echo(space) @ acquisition.operator()
     fit = qubicml.calibrate(observation, ["share", "tau"], sky, chain=chain)
