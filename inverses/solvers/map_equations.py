@@ -104,8 +104,10 @@ class MapEquations(NormalEquations):
         self.pixels_per_sample = max(x.pixels_per_sample for x in facts)
         self._has_templates = any(x.has_templates for x in facts)
         self.seconds = sum(x.seconds for x in facts)
-        #: The largest entry of the terms' `rows`, and how many rows of that size they weigh as.
+        #: The largest entry of the terms' `rows`; and the weights of the noisiest term's rows and
+        #: of all rows together, as numbers of rows of that size.
         self.gain: float = max(x.gain for x in facts)
+        self.faintest_row: float = min(x.gain / self.gain for x in facts) ** 2
         self.weighted_rows: float = sum(x.rows * (x.gain / self.gain) ** 2 for x in facts)
 
     def __call__(self, values: Tensor, precision: torch.dtype | None = None) -> Tensor:

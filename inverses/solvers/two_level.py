@@ -110,7 +110,7 @@ def _build(equations: MapEquations) -> dict[str, Tensor]:
 
     taps = torch.from_numpy(nodes), torch.from_numpy(shares)
     node_blocks = _restrict(blocks, *taps, count)
-    skipped = max(equations.weighted_rows / rows - 1, 0)
+    skipped = max(equations.weighted_rows / rows - equations.faintest_row, 0)
     extra = COARSE_DAMPING * damped(node_blocks, stokes)
     extra += COARSE_PSEUDO_HITS * skipped * torch.eye(size)
     if equations.prior_weights is not None and not equations.unfused:
