@@ -13,10 +13,12 @@ from torch import Tensor
 from inverses.solvers.pixel_blocks import by_pixel, from_pixels, inverse_root
 from inverses.solvers.terms import Term, random_signs, require_finite
 from operators.core.base import Operator
+from operators.core.blocks import Identity, Multiple
 from operators.core.checks import require_linear
 from operators.core.fusion import fuse
 from operators.core.sequential import Sequential
 from operators.core.spaces import SkySpace, SpaceError, TimelineSpace
+from operators.instrument.bolometer import Bolometer
 from operators.instrument.fused_pointing import FusedPointing, FusedProjection
 from operators.instrument.normal_matrix import coarse_matrix, pixel_blocks
 from operators.instrument.polarisation import HalfWavePlate, Polariser
@@ -34,7 +36,7 @@ def is_structural(operator: Operator) -> bool:
     if isinstance(operator, Scaling):
         unchanged = type(operator).forward is Scaling.forward
         return unchanged and operator.varies_with <= {"band", "detector"}
-    return type(operator) in (Embedding, SubBands, BandSum)
+    return type(operator) in (Embedding, SubBands, BandSum, Multiple, Identity)
 
 
 def in_nested_order(nside: int, pixels: NDArray) -> NDArray:
@@ -56,8 +58,10 @@ class Rows:
         projection: Projection,
         after: Sequence[Operator],
         white: WhiteWeights,
+        warm_up: int = 0,
     ) -> None:
-        self.space, self.white = embedding.input_space, white
+        self.space, self.white, self.warm_up = embedding.input_space, white, warm_up
+        self.lag = next((m for m in after if isinstance(m, Bolometer) and m.stages()), None)
         ahead = [embedding, *filter(is_structural, before)]
         behind = [*filter(is_structural, after), white.root()]
         grid = next((m for m in after if isinstance(m, Polariser)), None)
@@ -80,11 +84,24 @@ class Rows:
         #: Into how many equal runs the maps fall that no sample joins, and each focal plane's run.
         self.groups, self.group_of_plane = first.group_of_plane
 
+    @torch.no_grad()
+    def _sample_weights(self) -> Tensor | None:
+        """The mask. What a flagged sample saw still reaches the next ones through the lag, and a
+        pixel that is seen in no other way would otherwise be left out of the solution.
+        """
+        mask = self.white.mask
+        if mask is None or len(self.pointings) > 1:
+            return None
+        weights = self.white.whole_mask()
+        flagged = not mask[..., self.warm_up :].all()
+        if flagged and self.lag and self.lag.output_space == self.white.input_space:
+            weights = self.lag.adjoint(weights).square_().clamp_(max=1).maximum(weights)
+            weights[..., : self.warm_up] = 0
+        return weights.reshape(self.pointings[0].timeline_shape)
+
     def _assemble(self, part: Callable[..., Tensor], *by_group: NDArray) -> Tensor:
         """For each group, a part of HᵀWH in units of `gain`²."""
-        masked = self.white.mask is not None and len(self.pointings) == 1
-        shape = self.pointings[0].timeline_shape
-        flags = self.white.whole_mask().reshape(shape) if masked else None
+        flags = self._sample_weights()
         groups: list[list[Tensor]] = [[] for _ in range(self.groups)]
         for pointing in self.pointings:
             unit = pointing.replace(gains=pointing.gains / self.gain)
@@ -110,6 +127,7 @@ class MapTerm(Term):
     Args:
         period: the seconds between samples, for the coverage.
         within: the chunk's first sample in its observation, and the length of that observation.
+        warm_up: how many of its first samples are another chunk's, and only warm up the bolometers.
     """
 
     space: SkySpace
@@ -120,7 +138,9 @@ class MapTerm(Term):
         weights: Operator | None = None,
         period: float = 1.0,
         within: tuple[int, int] | None = None,
+        warm_up: int = 0,
     ) -> None:
+        self.warm_up = warm_up
         chain = Sequential(chain)
         places = [place for place, member in enumerate(chain) if isinstance(member, Projection)]
         sky, timelines = chain.input_space, chain.output_space
@@ -166,10 +186,12 @@ class MapTerm(Term):
     def _inner_rows(self) -> Rows:
         """From what the `unfused` operators give."""
         if not self.unfused:
-            return Rows(self.embedding, self.before, self.projection, self.after, self.white)
+            return Rows(
+                self.embedding, self.before, self.projection, self.after, self.white, self.warm_up
+            )
         space = cast(SkySpace, self.unfused[-1].output_space)
         placed, rest = Embedding(space, self._seen_in(space)), self.before[len(self.unfused) :]
-        return Rows(placed, rest, self.projection, self.after, self.white)
+        return Rows(placed, rest, self.projection, self.after, self.white, self.warm_up)
 
     @property
     def keeps_shape(self) -> bool:
@@ -181,7 +203,9 @@ class MapTerm(Term):
     def rows(self) -> Rows:
         """From the maps if `keeps_shape`, and without the user's operators."""
         if self.unfused and self.keeps_shape:
-            return Rows(self.embedding, self.before, self.projection, self.after, self.white)
+            return Rows(
+                self.embedding, self.before, self.projection, self.after, self.white, self.warm_up
+            )
         return self._inner_rows
 
     @property

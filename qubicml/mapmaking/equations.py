@@ -35,7 +35,9 @@ def _term_of(chunk: Chunk, chain: Chain) -> MapTerm | None:
         return None
     chain, acquisition = chain_of(chunk, chain)
     weights, within = chunk.weights(acquisition, valid), (chunk.span.first, chunk.source.samples)
-    return MapTerm(chain, weights, acquisition.pointing.period, within)
+    return MapTerm(
+        chain, weights, acquisition.pointing.period, within, chunk.span.start - chunk.span.first
+    )
 
 
 def map_equations(
