@@ -11,12 +11,20 @@ from qubicml import Status
 from qubicml.settings import SolverSettings
 
 
-def converged(network, tod):
-    graph = network.graph
-    projected, _ = graph.back_project(torch.as_tensor(tod).reshape(network.input_space.shape))
-    solution = qubicml.pcg(graph, projected, network["P"].precondition, 1e-6, 120)
-    assert min(solution.history) < 1e-3
-    return graph.embedding(solution.sky).numpy()
+def converged(observation, sky):
+    """PCG in float64, checked by its true residual.
+
+    Pixels that are seen once or twice hold modes that no number of passes resolves. A prior of
+    10 mK about the true sky stills those, and adds under 1e-4 to the weight of a patch's pixel.
+    """
+    acquisition, prior = observation.acquisition, qubicml.Prior(sky, 1e4)
+    weights = observation.noise.weights(acquisition)
+    equations = qubicml.MapEquations(acquisition.operator(), weights, prior, torch.float64)
+    projected, _ = equations.back_project(observation.tod.reshape(weights.input_space.shape))
+    solution = qubicml.pcg(equations, projected, qubicml.TwoLevel(equations), 1e-6, 2000)
+    assert solution.status is Status.CONVERGED
+    assert relative_error(equations(solution.sky), projected) < 1e-6
+    return equations.embedding(solution.sky).numpy()
 
 
 VARIANTS = {
@@ -51,7 +59,7 @@ def test_the_default_gives_pcgs_map(name):
     maps = network.reconstruct(observation)
     assert maps.status is Status.CONVERGED
     assert network.count_parameters() < 40
-    best = converged(network, observation.tod)
+    best = converged(observation, sky)
     noise = qubicml.rms_error(best, sky, maps.patch)
     assert (qubicml.rms_error(maps.sky, best, maps.patch) <= 0.3 * noise).all()
 
