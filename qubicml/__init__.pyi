@@ -144,6 +144,7 @@ from .spectra.analysis import Analysis as Analysis, PatchSpectra as PatchSpectra
 from .spectra.bandpowers import Bandpowers as Bandpowers
 from .spectra.instrument import InstrumentSource as InstrumentSource
 from .spectra.likelihood import TensorRatio as TensorRatio
+from .spectra.null_test import NullTest as NullTest, null_tests as null_tests
 from .spectra.patch import Patch as Patch
 from .spectra.patch_file import load_patch as load_patch, save_patch as save_patch
 from .spectra.simulations import FastSource as FastSource, PatchSkies as PatchSkies

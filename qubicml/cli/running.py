@@ -39,7 +39,7 @@ def run(
     chosen = qubicml.read_settings(settings, calibration)
     if observation:
         chosen = chosen.replace(run={"observation": [path.resolve() for path in observation]})
-    with stages(8) as stage:
+    with stages(9) as stage:
 
         def announce(name: str, outcome: str) -> None:
             stage(name, again=not outcome)

@@ -1,14 +1,10 @@
 """A run's report: one HTML page that holds its own figures."""
 
 import json
-from base64 import b64encode
-from importlib.resources import files
-from io import BytesIO
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
@@ -16,6 +12,7 @@ import cmbclean
 from qubicml.files.maps_file import read_maps
 from qubicml.files.sky_file import healpix_table, read_columns
 from qubicml.fitting.plots import plot_focal_plane
+from qubicml.pages import embedded, render
 from qubicml.pipeline import figures
 from qubicml.settings import Settings
 
@@ -40,12 +37,6 @@ class FinishedRun(Protocol):
     @property
     def true_cmb(self) -> NDArray: ...
     def tables(self, name: str, first: int, count: int) -> NDArray: ...
-
-
-def _embedded(figure: Figure) -> str:
-    image = BytesIO()
-    figure.savefig(image, format="png", dpi=90)
-    return f"data:image/png;base64,{b64encode(image.getvalue()).decode()}"
 
 
 def report(run: FinishedRun) -> str:
@@ -83,20 +74,17 @@ def report(run: FinishedRun) -> str:
     }
     if fit and any(estimate.value.size > 2 for estimate in fit.estimates.values()):
         drawn["detectors"] = plot_focal_plane(fit, run.acquisition)
-    template = (files("qubicml.pipeline") / "report.html").read_text("utf-8")
-    return (
-        Environment(autoescape=True, undefined=StrictUndefined)
-        .from_string(template)
-        .render(
-            images={name: _embedded(figure) for name, figure in drawn.items()},
-            result=result,
-            run=run,
-            patch=patch,
-            bands=bands,
-            fit=fit,
-            calibration_rms=fit and np.sqrt(np.mean(patch.systematics[:, :, 1:, patch.deep] ** 2)),
-            square_degrees=patch.deep.sum() * 41253 / (12 * patch.nside**2),
-            method_names=figures.METHOD_NAMES,
-            settings=run.settings.model_dump_json(indent=1, exclude_unset=True),
-        )
+    return render(
+        "qubicml.pipeline",
+        "report.html",
+        images={name: embedded(figure) for name, figure in drawn.items()},
+        result=result,
+        run=run,
+        patch=patch,
+        bands=bands,
+        fit=fit,
+        calibration_rms=fit and np.sqrt(np.mean(patch.systematics[:, :, 1:, patch.deep] ** 2)),
+        square_degrees=patch.deep.sum() * 41253 / (12 * patch.nside**2),
+        method_names=figures.METHOD_NAMES,
+        settings=run.settings.model_dump_json(indent=1, exclude_unset=True),
     )

@@ -16,9 +16,11 @@ import cmbclean
 import qubicml
 from qubicml.atomic import TEMPORARY
 from qubicml.data.observation_file import ObservationFile
+from qubicml.diagnosis.search import explained_failure
 from qubicml.errors import InputError
 from qubicml.files.healpix_fits import write_skies
 from qubicml.instrument.calibration_files import load_hardware
+from qubicml.pipeline.checks import check_maps
 from qubicml.pipeline.ledger import Ledger, write_text
 from qubicml.pipeline.simulating import simulate
 from qubicml.ranks import world
@@ -32,13 +34,14 @@ OUTPUTS = {
     "calibration": ["fit.json"],
     "maps": ["maps.fits", "network.h5"],
     "noise": ["patch.safetensors", "halves.fits"],
+    "checks": [],
     "training": ["cleaner.safetensors"],
     "cleaning": ["cmb.fits"],
     "spectra": ["result.json"],
     "report": ["report.html"],
 }
 # The stages that pass over the samples, which all ranks share. The first does the others alone.
-SHARED = ("simulation", "calibration", "maps", "noise")
+SHARED = ("simulation", "calibration", "maps", "noise", "checks")
 DRAWS = 200
 
 
@@ -127,6 +130,7 @@ class Run:
                 files("maps"),
                 keys("seed", "external", "instrument_skies", "pixel_window"),
             ],
+            "checks": [data, files("maps", "noise"), external, keys("ell_min", "bin_width")],
             "training": [files("noise")[0], keys("seed", "training_skies", "epochs")],
             "cleaning": [files("maps", "noise", "training"), external, keys("seed")],
             "spectra": [
@@ -148,8 +152,13 @@ class Run:
                 alone(lambda: ledger.end(name, fingerprint, details))
             return alone(lambda: ledger.stages[name]["details"])
 
-        for name in outputs:
-            self.details[name] = do(name)
+        try:
+            for name in outputs:
+                self.details[name] = do(name)
+        except qubicml.ConvergenceError:
+            # An r from earlier inputs must not pass for this run's.
+            alone(lambda: [path.unlink(missing_ok=True) for path in files("spectra", "report")])
+            raise
 
     @property
     def solver(self) -> Any:
@@ -165,6 +174,14 @@ class Run:
         """With the fitted instrument."""
         dataset, fit = qubicml.Dataset(self.observation_files, self.memory_gib), self.fit
         return dataset.with_acquisitions(fit.apply) if fit else dataset
+
+    @cached_property
+    def maker(self) -> qubicml.MapMaker:
+        maker = qubicml.load_network(self.folder / "network.h5", dataset=self.dataset)
+        maker.solver = self.solver
+        # A network does not keep the repairs of one set of timelines, so they are found again.
+        repaired = self.details["maps"].get("cuts") and not any(maker.dataset.repairs)
+        return maker.that_made(maker.reconstruct()) if repaired else maker
 
     @property
     def acquisition(self) -> qubicml.Acquisition:
@@ -194,6 +211,9 @@ class Run:
         skies = self.tables("halves.fits", 0, 2 * count)[..., self.source.patch.pixels]
         return skies.reshape(2, count, 3, -1)
 
+    def with_external(self, halves: NDArray) -> NDArray:
+        return np.array([self.source.patch.joined(half, self.external) for half in halves])
+
     @property
     def true_cmb(self) -> NDArray:
         whole = self.tables("truth.fits", self.observed.instrument.maps, 1)[0]
@@ -219,15 +239,13 @@ class Run:
         maps = maker.reconstruct()
         self.ranks.on_leader(lambda: qubicml.write_maps(path, maps, overwrite=True))
         if maps.solution.failed:
-            raise qubicml.ConvergenceError(f"{path} {maps.failure}")
+            raise qubicml.ConvergenceError(f"{path} {explained_failure(maker.dataset, maps)}")
         qubicml.save_network(self.folder / "network.h5", maker, overwrite=True)
         summary = f"{maps.solution}; reduced χ² {maps.chi_squared.reduced:.4g}"
-        return {"solution": summary, "history": maps.history}
+        return {"solution": summary, "history": maps.history, "cuts": str(maps.cuts)}
 
     def noise(self, fingerprint: str) -> None:
-        chosen, folder = self.chosen, self.folder
-        maker = qubicml.load_network(folder / "network.h5", dataset=self.dataset)
-        maker.solver = self.solver
+        chosen, folder, maker = self.chosen, self.folder, self.maker
         # A simulated sky is made of pixels already; a real one is averaged over them.
         windowed = self.dataset.members[0].seed is None and not self.simulated
         patch = qubicml.Patch.of(
@@ -245,6 +263,15 @@ class Run:
             tables = {f"HALF{half}_BAND{band}": halves[half, band] for half, band in pairs}
             write_skies(folder / "halves.fits", tables, patch.nside, patch.pixels, overwrite=True)
             cmbclean.save_patch(folder / "patch.safetensors", patch, overwrite=True)
+
+    def checks(self, fingerprint: str) -> dict[str, Any]:
+        patch = self.source.patch
+        analysis = qubicml.Analysis(patch, self.chosen.ell_min, self.chosen.bin_width)
+        instrument = qubicml.InstrumentSource(self.maker, patch)
+        found = check_maps(instrument, analysis, self.halves, self.with_external)
+        if failures := self.ranks.from_leader(found.pop("failures")):
+            raise qubicml.ConvergenceError(f"no r is given, since {'; and '.join(failures)}")
+        return found
 
     def training(self, fingerprint: str) -> None:
         count = self.chosen.training_skies
@@ -279,12 +306,17 @@ class Run:
         chosen, patch = self.chosen, self.source.patch
         analysis = cmbclean.Analysis(patch, chosen.ell_min, chosen.bin_width)
         analysis.calibrate(self.source, chosen.error_skies)
-        powers = analysis.measure(np.array([patch.joined(x, self.external) for x in self.halves]))
+        powers = analysis.measure(self.with_external(self.halves))
         ratio, (ell, *columns) = analysis.tensor_ratio(powers), analysis.spectra(powers)
         rows = np.swapaxes(columns, 0, 1).tolist()
         result = {
             "r": ratio._asdict() | {"upper_limit_95": ratio.upper_limit()},
-            "doubts": self.details["cleaning"]["doubts"] + (self.fit.warnings if self.fit else []),
+            "doubts": [
+                *self.details["checks"]["doubts"],
+                *self.details["cleaning"]["doubts"],
+                *(self.fit.warnings if self.fit else []),
+            ],
+            "checks": {name: self.details["checks"][name] for name in ("null", "gains")},
             "r_baselines": {x: analysis.tensor_ratio(powers, x)._asdict() for x in BASELINES},
             "spectra": {"ell": ell.tolist()}
             | {
