@@ -25,6 +25,7 @@ class FinishedRun(Protocol):
     chosen: Any
     simulated: bool
     details: dict[str, Any]
+    versions: dict[str, str]
 
     @property
     def source(self) -> Any: ...

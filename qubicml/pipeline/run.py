@@ -144,6 +144,7 @@ class Run:
         outputs = {name: made for name, made in OUTPUTS.items() if not skipped.get(name)}
         alone = self.ranks.on_leader
         alone(lambda: ledger.claim(outputs))
+        self.versions = alone(lambda: ledger.about["versions"])
 
         def do(name: str) -> Any:
             if fingerprint := alone(lambda: ledger.begin(name, inputs[name], outputs[name])):
