@@ -21,7 +21,7 @@ def _median(values: NDArray, axis: Any) -> NDArray:
 def sky(overviews: Sequence[Overview], maps: Maps | None) -> Figure:
     """Where the telescope pointed; and the first map's coverage and intensity, north up."""
     figure = Figure(figsize=(12, 3.7), layout="constrained")
-    axis, *others = np.ravel(figure.subplots(1, 3 if maps else 1))
+    axis, *others = figure.subplots(1, 3 if maps else 1, squeeze=False)[0]
     x, y, _ = overviews[0].track[:, 4:].mean(0)
     centre = np.degrees(np.arctan2(y, x)) % 360
     for overview in overviews:

@@ -68,7 +68,7 @@ class Overview:
     def _add_power(self, kind: str, values: NDArray, valid: NDArray) -> None:
         for first in range(0, values.shape[1], DETECTORS_AT_ONCE):
             rows = np.s_[:, first : first + DETECTORS_AT_ONCE]
-            masked = np.ma.array(values[rows], float, mask=~valid[rows])
+            masked = np.ma.masked_where(~valid[rows], values[rows].astype(float))
             centred = (masked - masked.mean(-1, keepdims=True)).filled(0)
             frequencies, power = periodogram(centred, 1 / self.period, "hann", detrend=False)
             # The first mode has lost power with the mean, and the last may count only half.

@@ -55,6 +55,6 @@ def measure_gains(dataset: Dataset, equations: MapEquations, sky: Tensor) -> Gai
     for number, _, found in visit([equations], dataset.read, products):
         total = own[dataset.chunks[number].member]
         total += found.reshape(total.shape)
-    totals = [sum(parts) for parts in zip(*dataset.ranks.gather(own), strict=True)]
+    totals = [np.sum(parts, 0) for parts in zip(*dataset.ranks.gather(own), strict=True)]
     errors = [overlap / np.where(weight > 0, weight, np.inf) for overlap, weight in totals]
     return GainErrors(errors, [weight.clip(0) for _, weight in totals])

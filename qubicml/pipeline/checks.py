@@ -32,7 +32,7 @@ def check_maps(
     maps. Errors in the gains hardly raise χ², since the sky is a small part of each sample,
     yet turn I into Q and U. So they are measured, and r is found again without their effect.
     """
-    maker, failures, doubts = instrument.maker, [], []
+    maker, failures, doubts = instrument.maker, list[str](), list[str]()
     dataset, equations = maker.dataset, maker.equations
     sky = maker.solve(dataset.read)[0].sky
     gains, shift = measure_gains(dataset, equations, sky), 0.0

@@ -158,7 +158,8 @@ class Run:
                 self.details[name] = do(name)
         except qubicml.ConvergenceError:
             # An r from earlier inputs must not pass for this run's.
-            alone(lambda: [path.unlink(missing_ok=True) for path in files("spectra", "report")])
+            for path in [] if self.ranks.rank else files("spectra", "report"):
+                path.unlink(missing_ok=True)
             raise
 
     @property
