@@ -53,7 +53,8 @@ def reconstruct(paths, output, memory, *options, **launch):
     wall, peak = run_command("reconstruct", *arguments, **launch)
     took, header = processor_seconds() - before, fits.getheader(output, 1)
     print(
-        f"{len(paths)} files{', '.join(['', *map(str, options)])}: {wall:.0f} s, {took:.0f} s of CPU, "
+        f"{len(paths)} files{', '.join(['', *map(str, options)])}: {wall:.0f} s, "
+        f"{took:.0f} s of CPU, "
         f"{peak:.2f} GiB, {header['PASSES']} passes, reduced χ² {header['CHI2']:.4f}",
         flush=True,
     )

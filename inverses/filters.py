@@ -1,6 +1,6 @@
 """The map filter of least error: a learned Wiener filter on E and B."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from inverses.solvers.conjugate_gradient import Iteration, solve_until, with_gra
 from inverses.solvers.covariance import PixelCovariance
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.pixel_blocks import inverse_root, times
+from operators.core.base import as_floats
 from operators.core.harmonics import Harmonics
 from operators.core.spaces import SpaceError
 
@@ -93,15 +94,12 @@ class WienerFilter:
             whitened = with_gradient(whitened, source - system(whitened), solve)
         return spread(whitened)
 
-    def learn(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Take S from the true skies, of pairs of unbiased and true skies on the pixels seen.
-
-        For Gaussian skies, their own spectra give the least error.
-        """
+    def learn(self, skies: Iterable[Any]) -> None:
+        """Take S from true skies on the pixels seen, which is best if they are Gaussian."""
         equations = self.equations
         taper = equations.depth.sqrt()
         powers = []
-        for _, sky in pairs:
+        for sky in map(as_floats, skies):
             for one, window in zip(equations.by_map(sky), taper, strict=True):
                 alm = self.harmonics.analyse((one[1:] * window).numpy())
                 fraction = window.square().sum().item() / (12 * equations.space.nside**2)

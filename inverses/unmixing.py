@@ -154,12 +154,12 @@ class MinimumErrorUnmixing(UnbiasedUnmixing):
         return solutions
 
     def learn(self, examples: Iterable[tuple[Data, Tensor]]) -> None:
-        pairs = []
+        skies: list[Tensor] = []
         for data, sky in examples:
-            if not pairs:
+            if not skies:
                 self.fit(data)
-            pairs.append((self.solver.solve(data).sky, sky))
-        self.wiener.learn(pairs)
+            skies.append(sky)
+        self.wiener.learn(skies)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, log_spectra [2×{KNOTS}]"

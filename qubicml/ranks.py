@@ -124,8 +124,3 @@ def abort() -> None:
     if launched_ranks() > 1 and (mpi := sys.modules.get("mpi4py.MPI")):
         sys.stderr.flush()
         mpi.COMM_WORLD.Abort(1)
-
-
-def require_one_rank(command: str) -> None:
-    if launched_ranks() > 1:
-        raise InputError(f"{command} runs on one rank: only simulate and reconstruct share work")

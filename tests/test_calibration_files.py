@@ -110,7 +110,7 @@ def test_a_fit_survives_its_file(observed):
     again = qubicml.read_fit("fit.json")
     assert str(again) == str(fit)
     np.testing.assert_allclose(again.covariance, fit.covariance, rtol=1e-12)
-    assert not again.apply(observed).acquisition.difference_from(fit.apply(observed).acquisition)
+    assert again.apply(observed).acquisition.settings == fit.apply(observed).acquisition.settings
 
 
 def test_version_1_still_opens(observed):

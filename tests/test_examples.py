@@ -50,7 +50,17 @@ def test_spectral_imaging(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["operators", "map-making", "spectral-imaging", "scale", "pipeline", "cleaner"]
+    "page",
+    [
+        "operators",
+        "map-making",
+        "spectral-imaging",
+        "scale",
+        "datasets",
+        "solvers",
+        "pipeline",
+        "cleaner",
+    ],
 )
 def test_the_manuals_code(run, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
@@ -58,6 +68,10 @@ def test_the_manuals_code(run, tmp_path, page):
     names, _ = run(tmp_path / "page.py")
     if page == "cleaner":
         assert (names["posterior"].mean - names["cmb"]).std() < names["cmb"].std() / 3
+    elif page == "solvers":
+        assert names["found"].status is qubicml.Status.CONVERGED
+        left = names["model"](names["found"].sky) - names["tod"] - 5e-18
+        assert (left * names["W"](left)).mean() == pytest.approx(1, abs=0.05)
     else:
         assert names["maps"].status is qubicml.Status.CONVERGED
 

@@ -166,6 +166,12 @@ def test_one_module_is_retrained_while_the_rest_stay_frozen():
     assert not any(parameter.requires_grad for parameter in network.parameters())
 
 
+def test_retraining_p_fits_its_filter(small, small_observation):
+    network = qubicml.Network(small, train=False)
+    network.retrain("P", [(small_observation, random_sky(small))])
+    assert len(network.unmixing.coefficients) == network.solve(small_observation).passes > 2
+
+
 def test_retraining_a_scaling_also_renews_the_noise_map():
     acquisition = make_acquisition(scan={"pointings": 150}, sky={"nside": 8})
     network, sky = qubicml.Network(acquisition), random_sky(acquisition)

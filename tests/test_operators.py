@@ -1,11 +1,12 @@
 """One list of operators drives the checks of the adjoint, dense form, gradients and inverses."""
 
 import copy
+import runpy
 
 import numpy as np
 import pytest
 import torch
-from conftest import make_acquisition, relative_error
+from conftest import ROOT, make_acquisition, relative_error
 
 import qubicml
 
@@ -20,6 +21,10 @@ def tiny(every=83, **sections):
 def bands(spectrum="linear"):
     instrument = {"config": "FI", "type": "DB", "sub_bands": 8, "maps": 4, "spectrum": spectrum}
     return tiny(331, instrument=instrument, sky={"nside": 1})
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
 def member(symbol, build=tiny):
@@ -82,6 +87,7 @@ OPERATORS = {
     "H, flat sub-bands": (lambda: bands("flat").operator(), "solve"),
     "H, before the sum": (lambda: bands("flat").operator()[:"Sum"], "solve"),
     "E": (lambda: qubicml.Embedding(qubicml.SkySpace(2), [7, 3, 40]), "input"),
+    "Echo": (lambda: example("fit_own_operator")["Echo"](qubicml.TimelineSpace(2, 9), 0.1), "both"),
     "G": (lambda: qubicml.PeakGaussian(qubicml.SkySpace(2), 0.5), None),
     "W": (
         lambda: qubicml.WhiteWeights(qubicml.TimelineSpace(2, 2), [1, 2], [[1, 0], [1, 1]]),

@@ -15,7 +15,6 @@ NOT_CONVERGED = 3  # the exit status for a result that is written but cannot be 
 
 SettingsFile = Annotated[Path, Argument(metavar="SETTINGS", help="TOML, or a qubicsoft .dict.")]
 Calibration = Annotated[Path | None, Option(help="A folder of qubicsoft calibration files.")]
-ObservationFile = Annotated[Path, Argument(metavar="OBSERVATION", help="From simulate or import.")]
 ObservationFiles = Annotated[
     list[Path], Argument(metavar="OBSERVATION...", help="From simulate or import.")
 ]

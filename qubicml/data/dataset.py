@@ -106,6 +106,10 @@ class Dataset:
         """With only the samples where a chunk's mask, which broadcasts to its shape, is true."""
         return self._derived(selections=(*self.selections, mask))
 
+    def with_room_for(self, batch: int) -> Self:
+        """In chunks that leave room for a batch of so many."""
+        return self._derived(batch=batch)
+
     def uncut(self) -> Self:
         """With each observation as one chunk, for operators that may mix any of its samples."""
         return self if self.cutting == "none" else self._derived(cutting="none")

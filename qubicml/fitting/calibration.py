@@ -100,8 +100,7 @@ class Calibration:
 
     def _usable(self, dataset: Dataset) -> Dataset:
         """In chunks that leave room for the fit, and without the samples that read a hole."""
-        dataset = dataset.with_noise(dataset.noise)  # a copy, which is not yet cut
-        dataset.batch = _room_needed(dataset, self._layout, blind=self._sky is None)
+        dataset = dataset.with_room_for(_room_needed(dataset, self._layout, self._sky is None))
         total = dataset.ranks.total
         if not total(int(any(chunk.read().any() for chunk in dataset.chunks))):
             raise InputError("the timelines are all zero")

@@ -243,26 +243,3 @@ class Acquisition:
         instrument = self.instrument
         fwhm = instrument.peak_fwhm(instrument.frequencies)
         return [MapBand.of(instrument.sub_bands, fwhm, shares) for shares in self.sub_band_shares]
-
-    def difference_from(self, other: "Acquisition") -> str | None:
-        """None if the two have one forward operator, or else what differs."""
-        ours, theirs = self.pointing, other.pointing
-        arrays = "galactic_to_instrument", "angle_hwp", "time"
-        if len(ours) != len(theirs) or not all(
-            np.allclose(getattr(ours, name), getattr(theirs, name), rtol=0, atol=1e-9)
-            for name in arrays
-        ):
-            return "scan"
-        for section in ("instrument", "sky"):
-            for name, value in getattr(self.settings, section):
-                if value != getattr(getattr(other.settings, section), name):
-                    return f"{section}.{name}"
-        for name in {*self.constants.given, *other.constants.given}:
-            if (self.constants[name] != other.constants[name]).any():
-                return name
-        same_peaks = np.array_equal(self.instrument.peaks.weight, other.instrument.peaks.weight)
-        return (
-            None
-            if same_peaks and self.instrument.hardware == other.instrument.hardware
-            else "calibration"
-        )

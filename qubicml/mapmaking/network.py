@@ -140,13 +140,15 @@ class Network(Sequential):
         """Fit one module's constants to pairs of timelines and true maps; the rest stay frozen.
 
         It takes `calibrate`'s Gauss–Newton steps, and returns the timelines' χ² for each sample, at
-        the start and after each step.
+        the start and after each step. P⁻¹ has no constants, and learns in closed form, in no steps.
         """
         chosen = self[module]
         if isinstance(chosen, ProjectionInverse):
-            raise InputError(
-                "P⁻¹ has no constants: train it with `learn`, or network['P'].fit(tod)"
-            )
+            if self.unmixing.shrinks:
+                self.learn(examples)
+            else:
+                cast(ChebyshevInverse, chosen).fit(next(self._examples(examples))[0])
+            return []
         forward, weights = getattr(chosen, "operator", chosen), self.graph.term.weights
         history = fit_to_pairs(self.chain, forward, self._examples(examples), weights, steps)
         self.set_up_again()

@@ -227,9 +227,8 @@ class Run:
         )
 
     def calibration(self, fingerprint: str) -> None:
-        fit = qubicml.calibrate(
-            qubicml.read_observation(self.observation_files[0]), self.chosen.fit
-        )
+        dataset = qubicml.Dataset(self.observation_files, self.memory_gib)
+        fit = qubicml.calibrate(dataset, self.chosen.fit)
         if not fit.converged:
             raise qubicml.ConvergenceError("the fit did not converge: try `qubicml calibrate`")
         self.ranks.on_leader(lambda: qubicml.write_fit(self.folder / "fit.json", fit, True))
