@@ -19,7 +19,6 @@ from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.map_maker import MapMaker, Sources
 from qubicml.mapmaking.maps import Maps
 from qubicml.pages import embedded, render
-from qubicml.ranks import require_one_rank
 
 # So many observations are drawn, those that fit worst first; and so many of each one's cuts listed.
 MOST_DRAWN, MOST_LISTED = 8, 40
@@ -99,8 +98,9 @@ class Inspection:
 @torch.no_grad()
 def inspect(sources: Sources) -> Inspection:
     """Clean and map the observations as `reconstruct` would, and keep what shows how that went."""
-    require_one_rank("inspect")
     dataset, maps, signal = Dataset.of(sources), None, None
+    if dataset.ranks.size > 1:
+        raise InputError("inspect runs on one rank: start it without MPI")
     dataset.chunks  # noqa: B018  (timelines that cannot be read leave nothing to show)
     try:
         maker = MapMaker(dataset)
