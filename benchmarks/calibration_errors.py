@@ -3,7 +3,8 @@
 python benchmarks/calibration_errors.py {known,blind} [--years YEARS] [--draws N]
 
 Every draw starts from the nominal instrument. Its fit is then used for the maps of the same
-timelines, and of an independent observation so deep that the calibration's errors rule.
+timelines, and of an independent observation so deep that the calibration's errors rule. Each map is
+judged against the errors that its own fit gives.
 """
 
 import argparse
@@ -18,6 +19,8 @@ from qubicml.instrument.calibration_files import load_hardware
 SETTINGS = qubicml.Settings(
     sky={"nside": 16, "projection": "bilinear"},
     scan={"period_s": 0.0064, "pointings": 600, "seed": 1},
+    # The cleaning would take the deep timelines' misfit for offsets, and give up the zero level.
+    cleaning={"enabled": False},
 )
 DETECTOR_STEP, DEEPER = 31, 400
 TRUTH = {
@@ -36,8 +39,6 @@ TRUTH = {
 }
 # A blind fit must name these. They stay nominal in its truth, or its maps would have no true scale.
 UNSEEN_BLIND = "gain", "plate_angle", "plate_efficiency"
-# The errors are carried into the maps afresh after so many draws.
-REUSE = 40
 # Noise differs from pixel to pixel, so the maps that it rules need only one draw in so many.
 MAP_STEPS = {"same": 5, "deep": 1}
 
@@ -48,15 +49,6 @@ def acquisition_for(years):
     kept = {k: x[::DETECTOR_STEP] for k, x in hardware.detectors if isinstance(x, list)}
     fewer = hardware.model_copy(update={"detectors": hardware.detectors.model_copy(update=kept)})
     return qubicml.Acquisition(settings, hardware=fewer)
-
-
-def map_of(observation):
-    """As `reconstruct` makes it, without the cost of the pixels' noise."""
-    network = qubicml.network_for(observation)
-    solution = network.solve(observation.tod)
-    if solution.failed:
-        print(f"a solve {solution}")
-    return network.graph.embedding(solution.sky).numpy()
 
 
 def rms(values, axis):
@@ -94,10 +86,9 @@ def main():
         for name, value in TRUTH.items():
             pulls[name].append((fit[name].value - value) / fit[name].sigma)
         for job, observation in observed.items():
-            if draw % REUSE == 0:
-                errors[job] = qubicml.MapErrors(fit, observation)
             if draw % MAP_STEPS[job] == 0:
-                misses = map_of(fit.apply(observation)) - sky
+                errors[job] = qubicml.MapErrors(fit, observation)
+                misses = errors[job].maps.sky - sky
                 map_pulls[job].append((misses / errors[job].total)[0][:, patch[0]])
 
     print(f"{len(reduced)} fits converged, with a mean reduced χ² of {np.mean(reduced):.4f}")

@@ -293,6 +293,20 @@ class TestMapErrors:
         sizes = [qubicml.rms_error(x.calibration, 0, exact.maps.patch) for x in (exact, probed)]
         np.testing.assert_allclose(*sizes, rtol=0.15)
 
+    def test_large_errors_come_from_drawn_instruments(self, nominal, tmp_path):
+        """The map goes as the inverse of the gain, so its errors are skewed, and wider."""
+        (tmp_path / "fit.json").write_text('{"gain": {"value": 1, "sigma": 0.5}}')
+        errors = qubicml.MapErrors(
+            qubicml.read_fit(tmp_path / "fit.json"), miscalibrated(nominal)[0]
+        )
+        patch = errors.maps.patch[0]
+        sky = errors.maps.sky[0, 0, patch]
+        gain = np.random.default_rng(3).lognormal(0, 0.5)
+        drawn = errors.draw(np.random.default_rng(3))[0, 0, patch]
+        assert relative_error(drawn, sky * (1 - 1 / gain)) < 0.05
+        assert 0.54 < np.median(errors.calibration[0, 0, patch] / abs(sky)) < 0.62
+        assert relative_error(errors.budget["gain"][0, 0, patch], 0.5 * abs(sky)) < 0.05
+
     def test_what_is_undetermined_has_no_budget(self, slow_detectors):
         fit = qubicml.calibrate(slow_detectors[0], ["tau", "gain"])
         assert list(qubicml.MapErrors(fit, slow_detectors[0]).budget) == ["tau"]

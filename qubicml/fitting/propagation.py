@@ -15,12 +15,13 @@ from inverses.fitting.jacobian import Jacobian
 from inverses.fitting.layout import Layout
 from inverses.fitting.null_space import covariance_root
 from inverses.solvers.conjugate_gradient import solve_to_share
-from inverses.solvers.normal import Data
+from inverses.solvers.normal import Data, reader
 from operators.core.sequential import Sequential
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import difference
 from qubicml.errors import InputError
 from qubicml.fitting.campaign import Campaign
+from qubicml.fitting.drawn import moved, spread_evenly
 from qubicml.fitting.parameters import Parameter, detectors_of, layout_for
 from qubicml.fitting.result import Fit, with_bilinear
 from qubicml.mapmaking.equations import Chain
@@ -31,14 +32,20 @@ from qubicml.mapmaking.training import with_noise
 
 # The fraction of a map's square, weighted by HᵀWH, that its solve may miss.
 SOLVE_ERROR = 2e-4
+# Drawn instruments for each value whose error is too large to act linearly.
+DRAWS_PER_VALUE = 8
+# A pixel beyond so many σ is taken for signal, however noisy the rest of its map.
+STANDS_OUT = 3
 
 
 class MapErrors:
     """The uncertainty of the maps that the fitted instrument gives for an observation or a dataset.
 
     An error δθ moves the unbiased map by −R δθ, with R = (HᵀWH)⁻¹HᵀWJ, so the fit's covariance Σ
-    adds R Σ Rᵀ to the map's. What the fit lists as not determined is not in it. Maps are
-    (map, stokes, pixel) in µK_CMB and UNSEEN where there is no solution.
+    adds R Σ Rᵀ to the map's. Where errors are too large for that (`fit.rough`), their part comes
+    from reconstructing the map's own timelines with instruments drawn from them. What the fit lists
+    as not determined is not in it. Maps are (map, stokes, pixel) in µK_CMB and UNSEEN where there
+    is no solution.
 
     Under MPI every rank must build it and call `propagate`, after which any one may read it. All
     must call `draw`.
@@ -75,11 +82,13 @@ class MapErrors:
         equations = self.network.equations
         # Pixels that are barely seen hold wild values, which are no guide to the sky.
         limit = np.abs(self.maps.sky_seen * equations.patch.numpy()[:, None]).max()
-        sky = torch.from_numpy(self.maps.sky_seen.clip(-limit, limit)).float()
+        seen = self.maps.sky_seen.clip(-limit, limit)
+        seen = seen * _signal_fraction(self.maps) if fit.rough.any() else seen
+        self._sky = sky = torch.from_numpy(seen).float().reshape(equations.space.shape)
 
         @torch.no_grad()
         def jacobian(term: Any) -> Jacobian:
-            own = equations.part_for(term, sky.reshape(equations.space.shape))
+            own = equations.part_for(term, sky)
             return Jacobian(term.observe, layout, own, term.observe(own))
 
         self._jacobians = PerChunk(equations.chunks.terms, dataset.resident).map(jacobian).makers
@@ -90,13 +99,34 @@ class MapErrors:
         return self._jacobians[number]()(step)
 
     @torch.no_grad()
-    def _map_of(self, timelines: Data) -> NDArray:
-        equations, preconditioner = self.network.equations, self.network.unmixing.preconditioner
+    def _map_of(self, timelines: Data, maker: MapMaker | None = None) -> NDArray:
+        """On the pixels of `maps`, whichever map-maker solves for it."""
+        ours, maker = self.network.equations, maker or self.network
+        equations, preconditioner = maker.equations, maker.unmixing.preconditioner
         projected = equations.back_project(timelines).projected
         if equations.prior_weights is not None and equations.prior_mean is not None:
             projected = projected - equations.prior_weights * equations.prior_mean  # it stays put
         sky, _ = solve_to_share(equations, preconditioner, projected, SOLVE_ERROR)
-        return equations.by_map(sky).numpy()
+        sky = sky if equations is ours else ours.embedding.adjoint(equations.embedding(sky))
+        return ours.by_map(sky).numpy()
+
+    @torch.no_grad()
+    def _drawn(self, step: NDArray) -> tuple[Data, MapMaker]:
+        """For the instrument at `step`: (H′ − H) m, whose map is m less the one that H′ gives of
+        the timelines H m; and its map-maker.
+        """
+        given, layout = self.network, self._layout
+        fit = moved(self.fit, layout, step * layout.si_slopes(layout.start))
+        if given.chain is None:
+            maker = given.like(fit.apply(given.dataset), None)
+        else:
+            maker = given.like(given.dataset, fit.apply(given.chain))
+        sky = maker.equations.embedding.adjoint(given.equations.embedding(self._sky))
+        theirs, ours = (
+            reader(x.observed(values), x.chunks)
+            for x, values in ((maker.equations, sky), (given.equations, self._sky))
+        )
+        return lambda number: theirs(number) - ours(number), maker
 
     def propagate(self) -> None:
         """Do the solves behind `calibration`, `total` and `budget` now, not on their first use."""
@@ -118,10 +148,19 @@ class MapErrors:
             if (rank := np.count_nonzero(own.any(1))) < own.shape[1]:
                 mixing = linalg.svd(own, full_matrices=False)[2][: max(rank, 1)]
                 steps = own @ mixing.T
-            moved = np.array([self._map_of(partial(self._change, step)) for step in steps.T])
-            total = total + np.tensordot(mixing.T, moved, 1)
-            alone[name] = np.square(moved).sum(0)
-        return np.square(total).sum(0), alone
+            shifts = np.array([self._map_of(partial(self._change, step)) for step in steps.T])
+            total = total + np.tensordot(mixing.T, shifts, 1)
+            alone[name] = np.square(shifts).sum(0)
+        if not self.fit.rough.any():
+            return np.square(total).sum(0), alone
+        # The rough values move along these axes, with whatever is correlated with them. Across
+        # them the errors are independent of those, and small.
+        axes = linalg.orth(errors[self.fit.rough].T)
+        across = total - np.tensordot(axes @ axes.T, total, 1)
+        count = max(min(DRAWS_PER_VALUE * axes.shape[1], self.probes), 2)
+        steps = spread_evenly(count, axes.shape[1]) @ (errors @ axes).T
+        along = sum(np.square(self._map_of(*self._drawn(step))) for step in steps) / count
+        return np.square(across).sum(0) + along, alone
 
     @property
     def noise(self) -> NDArray:
@@ -141,7 +180,10 @@ class MapErrors:
 
     @property
     def budget(self) -> dict[str, NDArray]:
-        """σ from each determined parameter alone. Errors are correlated, so these do not add up."""
+        """σ from each determined parameter alone, to first order.
+
+        Errors are correlated, so these do not add up.
+        """
         return {
             name: self.maps.where_solved(np.sqrt(variance))
             for name, variance in self._variances[1].items()
@@ -153,10 +195,12 @@ class MapErrors:
 
         It costs one solve, and holds the correlations between pixels, bands and Stokes parameters.
         """
-        timelines = partial(self._change, self._root @ generator.standard_normal(len(self._root)))
+        step = self._root @ generator.standard_normal(len(self._root))
+        linear = partial(self._change, step), self.network
+        timelines, maker = self._drawn(step) if self.fit.rough.any() else linear
         if noise:
             timelines = with_noise(self.network.dataset, timelines, generator)
-        return self.maps.where_solved(self._map_of(timelines))
+        return self.maps.where_solved(self._map_of(timelines, maker))
 
     def __str__(self) -> str:
         """The budget, as the RMS of σ on each map's patch."""
@@ -174,6 +218,19 @@ class MapErrors:
             sizes = np.sqrt([np.square(one[:, patch]).mean(-1) for one, patch in pairs]).ravel()
             lines.append(name.ljust(width) + "".join(f"{size:11.3g}" for size in sizes))
         return "\n".join(lines)
+
+
+def _signal_fraction(maps: Maps) -> NDArray:
+    """The factor on each pixel seen that leaves the maps the power they would have without noise.
+
+    What an instrument's errors do to the noise is in its σ already. Only large ones make it matter
+    that this would be counted twice.
+    """
+    sky, patch = maps.sky_seen, maps.patch[:, None, maps.pixels]
+    variance = maps.sigma[..., maps.pixels].clip(0) ** 2
+    noise, power = ((x * patch).sum(-1, keepdims=True) for x in (variance, sky**2))
+    noisy = np.minimum(noise / power.clip(1e-300), STANDS_OUT**2 * variance / (sky**2).clip(1e-300))
+    return np.sqrt(1 - noisy.clip(max=1))
 
 
 def _set_up(

@@ -105,10 +105,15 @@ class Fit:
         return float(chdtrc(max(self.degrees_of_freedom, 1), self.chi_squared))
 
     @property
+    def rough(self) -> NDArray:
+        """For each value of the `covariance`, whether its error is too large to act linearly."""
+        return np.concatenate([_rough(*pair) for pair in self.estimates.items()])
+
+    @property
     def warnings(self) -> list[str]:
         """Reasons not to trust the numbers."""
         allowed = 1 + CHI_SQUARED_SLACK + 5 * (2 / max(self.degrees_of_freedom, 1)) ** 0.5
-        rough = [name for name, estimate in self.estimates.items() if _is_rough(name, estimate)]
+        rough = [name for name, estimate in self.estimates.items() if _rough(name, estimate).any()]
         checks = {
             "the fit did not converge": not self.converged,
             f"the reduced χ² is {self.reduced_chi_squared:.3g}: the sky, the noise or a constant "
@@ -116,8 +121,8 @@ class Fit:
             > allowed,
             "the scan leaves too many weak directions to measure them all, so the errors may be "
             "too small": not self.covariance_complete,
-            f"the errors of {', '.join(rough)} are too large to be Gaussian, so they and their "
-            "share in the maps' errors are only a guide": rough,
+            f"the errors of {', '.join(rough)} are too large to be Gaussian, so they are only "
+            "a guide, and their share in the maps' errors comes from drawn instruments": rough,
         }
         return [warning for warning, applies in checks.items() if applies]
 
@@ -188,11 +193,11 @@ def _or_else(applied: NDArray, own: NDArray) -> NDArray:
     return np.where(gaps, own, applied) if gaps.any() else applied
 
 
-def _is_rough(name: str, estimate: Estimate) -> bool:
+def _rough(name: str, estimate: Estimate) -> NDArray:
     if not (constant := instrument_constant(name)):
-        return False
+        return np.zeros(estimate.value.size, bool)
     scale = estimate.value if constant.is_factor else 1
-    return bool((estimate.sigma > constant.gaussian_within * scale).any())
+    return np.ravel(estimate.sigma > constant.gaussian_within * scale)
 
 
 def with_bilinear(acquisition: Acquisition) -> Acquisition:
