@@ -45,8 +45,10 @@ class Iteration:
         """eᵀAe over rᵀMr, as far as the run has shown it to be above `least`.
 
         The steps after any one add up to its error (Hestenes and Stiefel 1952), so the second half
-        of a run measures the ratio at its middle.
+        of a run measures the ratio at its middle. No step is shorter than the least ratio, which
+        is far above one where M overrates every mode, as under strong 1/f noise.
         """
+        least *= max(min(self.alphas, default=1), 1)
         middle = len(self.rhos) // 2
         rho = self.rhos[middle]
         return max(least, sum(self.gains[middle:]) / rho) if rho > 0 else least

@@ -26,16 +26,23 @@ class ChunkCleaning:
     """Finds `repairs` for each scan, and `noise`, which is the `stated` model if there is one.
 
     `signals` are in the chunk's shape, and `absorbed` is by how much their map has lowered the
-    residual's noise.
+    residual's noise. Repairs that are not `final` may overrule a stated noise, for a better map.
     """
 
     def __init__(
-        self, chunk: Chunk, signals: Signals, stated: NoiseModel | None, absorbed: float
+        self,
+        chunk: Chunk,
+        signals: Signals,
+        stated: NoiseModel | None,
+        absorbed: float,
+        final: bool,
     ) -> None:
         self.acquisition, self.shape = chunk.geometry.bare(), chunk.tod_shape
         self.absorbed, self.scans = absorbed, scans_of(chunk)
         self.searches = self._search(chunk, signals, stated)
-        noise, levels, templates = self._as_stated(stated, signals) if stated else self._estimate()
+        noise, levels, templates = (
+            self._as_stated(stated, signals, final) if stated else self._estimate()
+        )
         self.noise, self.repairs = stated or noise, []
         for scan, search, own, level in zip(
             self.scans, self.searches, templates, levels, strict=True
@@ -45,7 +52,7 @@ class ChunkCleaning:
             cuts = search.cuts(steps, chunk.member, start, self.shape[1])
             amplitudes = amplitudes.reshape(*self.shape[:2], len(own))
             model = replace(noise, sigma=noise.sigma * level)
-            self.repairs.append(ScanRepair(start, stop, cuts, own, amplitudes, model))
+            self.repairs.append(ScanRepair(start, stop, cuts, own, amplitudes, model, search.level))
 
     def _search(
         self, chunk: Chunk, signals: Signals, stated: NoiseModel | None
@@ -70,20 +77,21 @@ class ChunkCleaning:
         ]
 
     def _as_stated(
-        self, stated: NoiseModel, signals: Signals
+        self, stated: NoiseModel, signals: Signals, final: bool
     ) -> tuple[NoiseModel, NDArray, list[Templates]]:
         levels = np.ones(len(self.scans))
         templates = self._templates(stated, levels)
-        if self._drifts_remain(templates) and _is_rough(signals.whole):
+        pairs = list(zip(templates, (search.most for search in self.searches), strict=True))
+        if not final and any(len(ours) > len(most) / 3 for ours, most in pairs):
+            # This may be a poor map's error. So many templates would keep the next map poor too,
+            # whereas 1/f weights leave it every mode.
+            return self._estimate()
+        drifting = any(ours.in_time >= most.in_time - 1 > 3 for ours, most in pairs)
+        if drifting and _is_rough(signals.whole):
             # An error in the model would be as rough as the sky, so 1/f noise cannot hide one.
             found, _, templates = self._estimate()
             return found.with_white_level(stated.sigma), levels, templates
         return stated, levels, templates
-
-    def _drifts_remain(self, templates: list[Templates]) -> bool:
-        """Whether a scan needs about all the polynomials that it can have."""
-        pairs = zip(templates, self.searches, strict=True)
-        return any(ours.in_time >= search.most.in_time - 1 > 3 for ours, search in pairs)
 
     def _estimate(self) -> tuple[NoiseModel, NDArray, list[Templates]]:
         """1/f noise is measured first, on what no template reaches, and is left to the weights."""

@@ -42,7 +42,7 @@ class ScanRepair:
 
     `amplitudes` are those of the `templates` in W, as (focal plane, detector, template). They are
     subtracted only so that float32 holds what is left: the weights marginalise them. `noise` is
-    None where it is the observation's.
+    None where it is the observation's. `level` is the typical detector's residual RMS, in W.
     """
 
     start: int
@@ -50,7 +50,8 @@ class ScanRepair:
     cuts: NDArray
     templates: Templates
     amplitudes: NDArray
-    noise: NoiseModel | None = None
+    noise: NoiseModel | None
+    level: float
 
     @property
     def needed(self) -> bool:

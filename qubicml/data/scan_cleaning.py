@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from operators.noise.templates import gram_matrices
 from qubicml.data.baselines import Spectrum, Templates, needed_templates, ridged
-from qubicml.data.events import Event, frozen_runs, scatter, sudden_events
+from qubicml.data.events import Event, frozen_runs, medians, scatter, sudden_events
 from qubicml.data.repairs import CUT, Cause
 
 SEARCHES = 3
@@ -50,6 +50,12 @@ class ScanSearch:
         self.basis, self.stated = self.most.at(azimuth), stated
         self.residual = tod.astype(float) - signals.whole
         rest = self._search(valid, frozen_runs(tod, valid), signals.guard)
+        counts = np.count_nonzero(self.valid, -1)
+        #: The typical row's RMS.
+        self.level = float(
+            medians(np.einsum("rt,rt->r", rest, rest)[None] / counts.clip(1), counts[None] > 0)[0]
+            ** 0.5
+        )
         broken = self._mostly_lost(valid) | self._unlike_the_others(rest, signals)
         self.events = [x for x in self.events if x.row not in broken]
         self.events += [Event(row, 0, tod.shape[-1], cause) for row, cause in broken.items()]

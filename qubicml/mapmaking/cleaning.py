@@ -6,6 +6,7 @@ the timelines as they came, under the map that the last round's repairs gave, un
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.monopole import solve_about_monopole
 from inverses.solvers.stopping import Stopping
 from inverses.unmixing import UnbiasedUnmixing
 from qubicml.data.chunk import Chunk
@@ -29,9 +31,9 @@ from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.equations import Chain, chain_of, map_equations
 from qubicml.mapmaking.trial_skies import TrialSkies
 
-MOST_ROUNDS = 8
+MOST_ROUNDS = 10
 ROUND_PASSES = 60  # the sky need not be converged to be taken out
-SETTLED = 0.05  # the relative change in what is cut, and in the noise, that ends the rounds
+SETTLED = 0.05  # the relative change in the repairs, or in the residual, that ends the rounds
 
 
 class FirstMap(NamedTuple):
@@ -81,16 +83,19 @@ def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None
             raise InputError(
                 "the scan has too few samples for each pixel to estimate the noise from"
             )
-        earlier, current, first = current, _examined(raw, stated, chain, equations, sky), None
-        if all(map(_alike, earlier.members, current.members)):
+        examine = partial(_examined, raw, stated, chain, TrialSkies(equations, sky))
+        earlier, current, first = current, examine(final=False), None
+        if all(map(_settled, earlier.members, current.members)):
             break
-    return current
+    pairs = zip(stated, current.repairs, strict=True)
+    overruled = any(known and any(x.noise for x in scans or ()) for known, scans in pairs)
+    return examine(final=True) if overruled else current
 
 
 def _solve(dataset: Dataset, chain: Chain) -> FirstMap:
     equations = map_equations(dataset, chain=chain)
-    solver = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES)).solver
-    return FirstMap(equations, solver.solve(dataset.read).sky)
+    solve = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES)).solve
+    return FirstMap(equations, solve_about_monopole(equations, solve, dataset.read)[0].sky)
 
 
 def _with_weight(dataset: Dataset) -> Iterator[Chunk]:
@@ -112,22 +117,20 @@ def _rough_noise(raw: Dataset, stated: list[NoiseModel | None]) -> list[NoiseMod
 
 
 def _examined(
-    raw: Dataset,
-    stated: list[NoiseModel | None],
-    chain: Chain,
-    equations: MapEquations,
-    sky: Tensor,
+    raw: Dataset, stated: list[NoiseModel | None], chain: Chain, skies: TrialSkies, final: bool
 ) -> Dataset:
-    """With the repairs and the noise that this sky's residual calls for."""
-    skies = TrialSkies(equations, sky) if raw.cleans else None
+    """With the repairs and the noise that a map's residual calls for."""
+    equations, cleans = skies.equations, raw.cleans
     absorbed = (equations.valid_samples / max(equations.degrees_of_freedom, 1)) ** 0.5
 
     def examine(chunk: Chunk) -> tuple[NoiseModel, list[ScanRepair]]:
         observe, known = chain_of(chunk, chain)[0] @ equations.embedding, stated[chunk.member]
-        if skies:
-            found = ChunkCleaning(chunk, skies.signals(observe, chunk), known, absorbed)
+        if cleans:
+            found = ChunkCleaning(chunk, skies.signals(observe, chunk), known, absorbed, final)
             return found.noise, found.repairs
-        residual = (chunk.read() - observe(sky.float())).numpy().reshape(chunk.tod_shape) * absorbed
+        residual = (chunk.read() - observe(skies.sky.float())).numpy().reshape(
+            chunk.tod_shape
+        ) * absorbed
         return known or fit_noise(residual, chunk.whole_mask, chunk.geometry.bare()), []
 
     def own() -> list[tuple]:
@@ -148,20 +151,22 @@ def _examined(
     return raw.with_noise(noise).with_repairs(needed)
 
 
-def _alike(earlier: Member, later: Member) -> bool:
+def _settled(earlier: Member, later: Member) -> bool:
     """Whether a map with the later weights would leave about the same residual."""
 
     def summary(member: Member) -> NDArray:
         scans, noise = member.repairs or (), cast(NoiseModel, member.noise)
         return np.array(
             [
-                sum(len(scan.cuts) for scan in scans),
-                sum((scan.cuts["stop"] - scan.cuts["start"]).sum() for scan in scans),
                 sum(len(scan.templates) for scan in scans),
-                # A first guess at white noise is too high alike for all, which changes no map.
-                np.median(noise.sigma) if scans or noise.correlated else 0,
+                sum(scan.level for scan in scans),
+                sum(len(scan.cuts) for scan in scans),
+                noise.correlated,
             ]
         )
 
     before, after = summary(earlier), summary(later)
-    return bool((np.abs(after - before) <= SETTLED * before).all())
+    steady = np.abs(after - before) <= SETTLED * before
+    # Events near the threshold come and go, so a few more or fewer are no reason to go on.
+    steady[2] |= before[1] > 0 and abs(after[2] - before[2]) <= 3 * before[2] ** 0.5
+    return bool(steady.all())

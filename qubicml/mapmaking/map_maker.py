@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from inverses.solvers.conjugate_gradient import LinearMap
+from inverses.solvers.monopole import solve_about_monopole
 from inverses.solvers.normal import Data, Prior, RightSide, back_project
 from inverses.solvers.pcg import pcg
 from inverses.solvers.preconditioners import InverseCoverage
@@ -224,17 +225,26 @@ class MapMaker:
         method: Method = "network",
         callback: Callback | None = None,
         around: Around = Around(),  # noqa: B008
+        side: RightSide | None = None,
     ) -> list[Solution]:
-        """The skies on the pixels seen, for timelines with this weighting or for a batch."""
+        """The skies on the pixels seen, for timelines with this weighting or for a batch.
+
+        `side` is their right side, if that is at hand.
+        """
         equations, unmixing = self.equations, self.unmixing
-        side = data if isinstance(data, RightSide) else equations.back_project(_with(around, data))
-        if method == "network":
-            solutions = unmixing.solve(side, callback)
-        else:
+
+        def solve(side: RightSide) -> list[Solution]:
+            if method == "network":
+                return unmixing.solve(side, callback)
             limits = unmixing.stopping.tolerance, unmixing.stopping.max_passes, callback
             precondition, passes = self._pcg_preconditioner(method)
             members = side.projected.reshape(-1, *equations.space.shape)
-            solutions = [pcg(equations, x, precondition, *limits, passes) for x in members]
+            return [pcg(equations, x, precondition, *limits, passes) for x in members]
+
+        if isinstance(data, RightSide):
+            solutions = solve(data)
+        else:
+            solutions = solve_about_monopole(equations, solve, _with(around, data), side)
         for solution in solutions if around.behind else []:
             solution.sky = cast(LinearMap, around.behind)(solution.sky)
         return solutions
@@ -360,10 +370,12 @@ class MapMaker:
         parts = [part for name in splits for part in self.equations_of_halves(name, keep=False)]
         systems, read = [self.equations, *parts], _stacked(datasets)
         whole, *sides = back_project(systems, _with(around, read))
-        solved = [(self.solve(whole, method, callback, around), self.unmixing.covariance)]
+        solved = [(self.solve(read, method, callback, around, whole), self.unmixing.covariance)]
         for part, side in zip(parts, sides, strict=True):
             unmixing = UnbiasedUnmixing(part, self.unmixing.stopping)
-            solved.append((unmixing.solve(side, callback), unmixing.covariance))
+            solve = partial(unmixing.solve, callback=callback)
+            solutions = solve_about_monopole(part, solve, _with(around, read), side)
+            solved.append((solutions, unmixing.covariance))
         skies = [
             torch.stack([x.sky if x.unfiltered is None else x.unfiltered for x in solutions])
             for solutions, _ in solved
