@@ -102,7 +102,7 @@ class MapEquations(NormalEquations):
         self.unfused, self.keeps_shape = first.unfused, first.keeps_shape
         self.valid_samples = sum(x.valid_samples for x in facts)
         self.pixels_per_sample = max(x.pixels_per_sample for x in facts)
-        self._has_templates = any(x.has_templates for x in facts)
+        self.has_templates = any(x.has_templates for x in facts)
         self.seconds = sum(x.seconds for x in facts)
         #: The largest entry of the terms' `rows`; and the weights of the noisiest term's rows and
         #: of all rows together, as numbers of rows of that size.
@@ -125,7 +125,7 @@ class MapEquations(NormalEquations):
 
         return (
             ZeroLevel(normal, self.by_map(self.diagonal), self.patch)
-            if self._has_templates
+            if self.has_templates
             else None
         )
 

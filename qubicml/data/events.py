@@ -34,12 +34,12 @@ def medians(values: NDArray, valid: NDArray) -> NDArray:
     return np.where(counts > 0, ordered[np.arange(len(values)), counts // 2], 0)
 
 
-def scatter(values: NDArray, valid: NDArray) -> NDArray:
+def scatter(values: NDArray, valid: NDArray, lag: int = 1) -> NDArray:
     """Each row's white level, from the median difference of neighbours. Events hardly move it."""
-    every = max(values.shape[-1] // SCATTER_SAMPLES, 1)
-    later, earlier = slice(1, None, every), slice(0, -1, every)
-    if values.shape[-1] < 2:
+    if values.shape[-1] <= lag:
         return np.zeros(len(values))
+    every = max(values.shape[-1] // (SCATTER_SAMPLES if lag == 1 else SCATTER_SAMPLES // 16), 1)
+    later, earlier = slice(lag, None, every), slice(0, -lag, every)
     steps = np.abs(values[:, later] - values[:, earlier])
     return medians(steps, valid[:, later] & valid[:, earlier]).astype(float) / (0.6745 * 2**0.5)
 

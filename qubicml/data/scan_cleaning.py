@@ -13,6 +13,7 @@ from qubicml.data.events import Event, frozen_runs, medians, scatter, sudden_eve
 from qubicml.data.repairs import CUT, Cause
 
 SEARCHES = 3
+SLOW_LAGS, SLOW_SHARE = 64, 0.7
 # A detector is cut if its noise is this many times the typical one's: where it is stated, and where
 # it is estimated, so that the weights can allow for it.
 NOISY_STATED, NOISY_ESTIMATED = 2.0, 5.0
@@ -68,8 +69,8 @@ class ScanSearch:
         """
         usable, smooth, counts = _without(valid, frozen), self.residual, [0]
         self.window = len(self.basis)
+        sigma = self._threshold(smooth, usable)
         for _ in range(SEARCHES):
-            sigma = self._floored(scatter(smooth, usable))
             self.events = frozen + sudden_events(smooth, usable, sigma, guard)
             self.valid = _without(valid, self.events)
             self.grams = gram_matrices(self.basis, self.valid)
@@ -77,12 +78,21 @@ class ScanSearch:
             #: Each row's white level.
             self.sigma = scatter(rest, self.valid)
             counts.append(len(self.events) - len(frozen))
-            if counts[-1] == counts[-2] and (self._floored(self.sigma) >= 0.7 * sigma).all():
+            earlier, sigma = sigma, self._threshold(rest, self.valid)
+            if counts[-1] == counts[-2] and (sigma >= 0.7 * earlier).all():
                 break
             smooth = self.residual - self._amplitudes @ self.basis.T
         if self._jumps():
             self.window = self._best_window(rest)
         return rest
+
+    def _threshold(self, values: NDArray, valid: NDArray) -> NDArray:
+        """The σ that events are judged by. A poor map's error makes steps from pixel to pixel, which
+        neighbouring samples do not show, so it is no less than a share of the slower scatter.
+        """
+        slow = scatter(values, valid, max(len(self.basis) // SLOW_LAGS, 2))
+        sigma = self._floored(scatter(values, valid))
+        return np.maximum(sigma, SLOW_SHARE * np.median(slow[slow > 0]) if slow.any() else 0)
 
     def _floored(self, sigma: NDArray) -> NDArray:
         return sigma if self.stated is None else np.maximum(sigma, self.stated)

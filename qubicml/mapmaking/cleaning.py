@@ -32,7 +32,8 @@ from qubicml.mapmaking.equations import Chain, chain_of, map_equations
 from qubicml.mapmaking.trial_skies import TrialSkies
 
 MOST_ROUNDS = 10
-ROUND_PASSES = 60  # the sky need not be converged to be taken out
+ROUND_PASSES = 80  # the sky need not be converged to be taken out
+ROUND_SLACK = 20  # nor need the weak modes that templates leave, which the residual hardly feels
 SETTLED = 0.05  # the relative change in the repairs, or in the residual, that ends the rounds
 
 
@@ -83,7 +84,8 @@ def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None
             raise InputError(
                 "the scan has too few samples for each pixel to estimate the noise from"
             )
-        examine = partial(_examined, raw, stated, chain, TrialSkies(equations, sky))
+        skies = TrialSkies(equations, sky, after_cuts=any(current.repairs))
+        examine = partial(_examined, raw, stated, chain, skies)
         earlier, current, first = current, examine(final=False), None
         if all(map(_settled, earlier.members, current.members)):
             break
@@ -94,7 +96,8 @@ def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None
 
 def _solve(dataset: Dataset, chain: Chain) -> FirstMap:
     equations = map_equations(dataset, chain=chain)
-    solve = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES)).solve
+    share = Stopping.noise_share * (ROUND_SLACK if equations.has_templates else 1)
+    solve = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES, noise_share=share)).solve
     return FirstMap(equations, solve_about_monopole(equations, solve, dataset.read)[0].sky)
 
 

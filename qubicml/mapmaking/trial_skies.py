@@ -13,7 +13,7 @@ from qubicml.data.events import medians
 from qubicml.data.scan_cleaning import Signals
 
 DEEP_HITS = 20  # through the brightest peak: one sample then has little sway over its pixel
-FEW_HITS = 1
+FEW_HITS, RIM_DEPTH = 1, 0.05
 # A pixel is bright if it stands out by this many times the map's scatter. A source smaller than the
 # pixel may reach the samples at up to so many times that excess. Less is allowed in a pixel with so
 # few hits that one glitch could have made it bright.
@@ -21,7 +21,7 @@ BRIGHT, MOST_CONTRAST = 5.0, 10.0
 
 
 class TrialSkies:
-    def __init__(self, equations: MapEquations, sky: Tensor) -> None:
+    def __init__(self, equations: MapEquations, sky: Tensor, after_cuts: bool) -> None:
         self.equations, self.sky = equations, sky
         maps = equations.by_map(sky).numpy()
         hits = (equations.diagonal_of(equations.data_blocks)[:, 0] / equations.gain**2).numpy()
@@ -36,6 +36,9 @@ class TrialSkies:
         self.guard[:, 0] = [self._spread_to_neighbours(values) for values in excess]
         # Cuts can leave a pixel on the rim unknown, which must not keep its samples cut.
         self.guard[:, 0] += usual * (~solved | (hits < FEW_HITS))
+        if after_cuts:
+            wild = (np.abs(around_median).sum(1) - usual).clip(0)
+            self.guard[:, 0] += 2 * wild * (equations.depth.numpy() < RIM_DEPTH)
 
     def _spread_to_neighbours(self, excess: NDArray) -> NDArray:
         space, spread = self.equations.space, excess.clip(0)
