@@ -27,11 +27,11 @@ class Event(NamedTuple):
     cause: Cause
 
 
-def medians(values: NDArray, valid: NDArray) -> NDArray:
-    """Each row's, over its valid samples, and zero if there are none."""
+def medians(values: NDArray, valid: NDArray, share: float = 0.5) -> NDArray:
+    """Each row's median, or another quantile, over its valid samples; zero if there are none."""
     ordered = np.sort(np.where(valid, values, np.inf))
     counts = np.count_nonzero(valid, -1)
-    return np.where(counts > 0, ordered[np.arange(len(values)), counts // 2], 0)
+    return np.where(counts > 0, ordered[np.arange(len(values)), (counts * share).astype(int)], 0)
 
 
 def scatter(values: NDArray, valid: NDArray, lag: int = 1) -> NDArray:
@@ -56,7 +56,7 @@ def frozen_runs(tod: NDArray, valid: NDArray) -> list[Event]:
     alive, events = valid.any(-1), []
     if not alive.any() or np.quantile(shares[alive], 0.1) > MOST_REPEATS:
         return []
-    for row in np.flatnonzero(shares):
+    for row in np.flatnonzero(shares).tolist():
         values, held = tod[row], np.zeros(tod.shape[-1], bool)
         for start, stop in runs(repeats[row]):
             held[start : stop + 1] |= stop + 1 - start >= STUCK_SAMPLES
@@ -64,9 +64,9 @@ def frozen_runs(tod: NDArray, valid: NDArray) -> list[Event]:
             at_limit = (values == limit) & valid[row]
             visits = runs(at_limit)
             if len(visits) > 1 and at_limit.sum() >= SATURATED_SAMPLES:
-                events += [Event(row, *run, Cause.SATURATED) for run in visits]
+                events += [Event(row, a, b, Cause.SATURATED) for a, b in visits]
                 held &= ~at_limit
-        events += [Event(row, *run, Cause.STUCK) for run in runs(held)]
+        events += [Event(row, a, b, Cause.STUCK) for a, b in runs(held)]
     return events
 
 
@@ -80,7 +80,7 @@ def sudden_events(
     limits, events = THRESHOLD * 2**0.5 * sigma, []
     steps = np.diff(residual)
     rough = (steps.max(-1, initial=0) > limits) | (steps.min(-1, initial=0) < -limits)
-    for row in np.flatnonzero((rough | ~valid.all(-1)) & (sigma > 0)):
+    for row in np.flatnonzero((rough | ~valid.all(-1)) & (sigma > 0)).tolist():
         places = np.flatnonzero(valid[row])
         values = residual[row, places] / sigma[row]
         # Across a gap a drift may have gone on, as a random walk at most.
@@ -92,7 +92,7 @@ def sudden_events(
             events.append(Event(row, 0, len(valid[row]), Cause.UNSTABLE))
             continue
         stop = 0
-        for onset in onsets:
+        for onset in onsets.tolist():
             if onset > stop or not stop:
                 start, stop, cause = _extent(values, onsets, onset, stop)
                 events.append(Event(row, places[start], places[stop - 1] + 1, cause))

@@ -104,10 +104,11 @@ def _fit_plane(residual: NDArray, valid: NDArray, scans: list[_Scan], period: fl
     spread = scatter(residual, valid)
     for row in np.flatnonzero(spread == 0):  # as when most neighbours are equal, or flagged
         spread[row] = residual[row, valid[row]].astype(float).std() if valid[row].any() else 0
-    counts = sum(np.count_nonzero(valid[:, scan.samples], -1) for scan in scans)
-    alive = (counts >= LEAST_SAMPLES) & (spread > 0)
-    if not alive.any():
+    counts = np.sum([np.count_nonzero(valid[:, scan.samples], -1) for scan in scans], 0)
+    usable = (counts >= LEAST_SAMPLES) & (spread > 0)
+    if not usable.any():
         return {}
+    alive = np.flatnonzero(usable)
     valid, size = valid[alive], float(np.median(spread[alive]))
     values, weight = np.zeros(valid.shape, np.float32), (size / spread[alive]) ** 2
     freedom = counts[alive]
@@ -131,7 +132,7 @@ def _fit_plane(residual: NDArray, valid: NDArray, scans: list[_Scan], period: fl
 
     def for_all(found: NDArray) -> NDArray:
         """A dead detector takes the median; it has no weight anyway."""
-        every = np.full(len(alive), np.median(found))
+        every = np.full(len(usable), np.median(found))
         every[alive] = found
         return every
 
@@ -139,7 +140,7 @@ def _fit_plane(residual: NDArray, valid: NDArray, scans: list[_Scan], period: fl
     return {
         "sigma": size * for_all(np.sqrt(np.where(fit.white > 0, fit.white, typical))),
         "knee": for_all((fit.red / fit.white.clip(1e-300)) ** (1 / fit.slope)),
-        "slope": np.full(len(alive), fit.slope),
+        "slope": np.full(len(usable), fit.slope),
         "coupling": size
         * np.sqrt(typical)
         * for_all(coupling if level else np.ones_like(coupling)),

@@ -9,17 +9,26 @@ from numpy.typing import NDArray
 
 from operators.noise.templates import gram_matrices
 from qubicml.data.baselines import Spectrum, Templates, needed_templates, ridged
-from qubicml.data.events import Event, frozen_runs, medians, scatter, sudden_events
+from qubicml.data.events import (
+    SCATTER_SAMPLES,
+    THRESHOLD,
+    Event,
+    frozen_runs,
+    medians,
+    scatter,
+    sudden_events,
+)
 from qubicml.data.repairs import CUT, Cause
 
 SEARCHES = 3
-SLOW_LAGS, SLOW_SHARE = 64, 0.7
+SLOW_LAGS, SLOW_SHARE = 64, 0.7  # the slower scatter is across one part in so many of the scan
 # A detector is cut if its noise is this many times the typical one's: where it is stated, and where
 # it is estimated, so that the weights can allow for it.
 NOISY_STATED, NOISY_ESTIMATED = 2.0, 5.0
 WRONG_GAIN = 0.3  # or if its gain is this far from the typical one's
-SIGNIFICANT = 6.0
 MOST_CUT_SHARE = 0.5  # or if more than this share of its samples is lost
+SIGNIFICANT = 6.0  # standard deviations
+FITTING = 1.1  # the most that a good map leaves of the typical detector, over its stated noise
 JUMP_WINDOWS = 4 ** np.arange(1, 9)
 
 
@@ -39,6 +48,10 @@ class ScanSearch:
     each row's σ in W, unless it is to be estimated.
     """
 
+    events: list[Event]
+    valid: NDArray  # for the fits: less the events
+    grams: NDArray  # TᵀM T
+
     def __init__(
         self,
         tod: NDArray,
@@ -51,13 +64,12 @@ class ScanSearch:
         self.basis, self.stated = self.most.at(azimuth), stated
         self.residual = tod.astype(float) - signals.whole
         rest = self._search(valid, frozen_runs(tod, valid), signals.guard)
-        counts = np.count_nonzero(self.valid, -1)
+        # The upper quartile is deaf to the few samples that see a source, or a pixel on the rim.
+        every = np.s_[:, :: max(len(self.basis) // SCATTER_SAMPLES, 1)]
+        levels = medians(np.abs(rest[every]), self.valid[every], 0.75) / 1.15
         #: The typical row's RMS.
-        self.level = float(
-            medians(np.einsum("rt,rt->r", rest, rest)[None] / counts.clip(1), counts[None] > 0)[0]
-            ** 0.5
-        )
-        broken = self._mostly_lost(valid) | self._unlike_the_others(rest, signals)
+        self.level = float(np.median(levels[levels > 0])) if levels.any() else 0.0
+        broken = self._mostly_lost(valid) | self._unlike_the_others(rest, levels, signals.deep)
         self.events = [x for x in self.events if x.row not in broken]
         self.events += [Event(row, 0, tod.shape[-1], cause) for row, cause in broken.items()]
         self.valid[list(broken)], self.grams[list(broken)] = False, 0
@@ -68,18 +80,24 @@ class ScanSearch:
         Returns what no template and no event explains.
         """
         usable, smooth, counts = _without(valid, frozen), self.residual, [0]
-        self.window = len(self.basis)
+        self.window, unsure = len(self.basis), np.zeros(valid.shape, bool)
         sigma = self._threshold(smooth, usable)
         for _ in range(SEARCHES):
             self.events = frozen + sudden_events(smooth, usable, sigma, guard)
-            self.valid = _without(valid, self.events)
+            self.valid = _without(valid, self.events) & ~unsure
             self.grams = gram_matrices(self.basis, self.valid)
             rest, self._amplitudes, _ = self.fit(self.most)
             #: Each row's white level.
             self.sigma = scatter(rest, self.valid)
             counts.append(len(self.events) - len(frozen))
             earlier, sigma = sigma, self._threshold(rest, self.valid)
-            if counts[-1] == counts[-2] and (sigma >= 0.7 * earlier).all():
+            steady = counts[-1] == counts[-2] and (sigma >= 0.7 * earlier).all()
+            if guard is not None:
+                # What may be the sky's is not cut, but it must not sway the fits either.
+                size = np.abs(rest)
+                unsure |= (found := (size > THRESHOLD * earlier[:, None]) & (guard > size / 2))
+                steady &= not found.any()
+            if steady:
                 break
             smooth = self.residual - self._amplitudes @ self.basis.T
         if self._jumps():
@@ -87,8 +105,9 @@ class ScanSearch:
         return rest
 
     def _threshold(self, values: NDArray, valid: NDArray) -> NDArray:
-        """The σ that events are judged by. A poor map's error makes steps from pixel to pixel, which
-        neighbouring samples do not show, so it is no less than a share of the slower scatter.
+        """The σ that events are judged by, which is no less than a share of the slower scatter.
+
+        A poor map's error makes steps from pixel to pixel, which most neighbours do not show.
         """
         slow = scatter(values, valid, max(len(self.basis) // SLOW_LAGS, 2))
         sigma = self._floored(scatter(values, valid))
@@ -122,7 +141,7 @@ class ScanSearch:
         """What these templates and the jumps leave of the residual, their amplitudes, the steps."""
         columns = self.most.columns_of(templates)
         basis, grams = self.basis[:, columns], ridged(self.grams[:, columns][:, :, columns])
-        rest, steps = self.residual * self.valid, {}
+        rest, steps = self.residual * self.valid, dict[Event, float]()
         for row, jumps in self._jumps().items():
             valid, shapes = self.valid[row], self._step_shapes(jumps)
             probes = shapes.copy()
@@ -154,14 +173,14 @@ class ScanSearch:
             if kept[row] < 1 - MOST_CUT_SHARE
         }
 
-    def _unlike_the_others(self, rest: NDArray, signals: Signals) -> dict[int, Cause]:
+    def _unlike_the_others(self, rest: NDArray, level: NDArray, deep: NDArray) -> dict[int, Cause]:
         """The rows whose gain or noise is far from the typical one's."""
         freedom = np.count_nonzero(self.valid, -1) - len(self.most)
         judged, freedom = freedom > len(self.most), freedom.clip(1)
         if judged.sum() < 3:
             return {}
         # The gain is measured on the part of the sky that the templates leave.
-        sky = signals.deep.astype(float) * self.valid
+        sky = deep.astype(float) * self.valid
         products = (sky @ self.basis)[..., None]
         absorbed = (products * np.linalg.solve(ridged(self.grams), products)).sum((1, 2))
         strength = (np.einsum("rt,rt->r", sky, sky) * (1 + 1e-9) - absorbed).clip(1e-300)
@@ -172,13 +191,12 @@ class ScanSearch:
         chance = max(1.48 * np.median(pulls[judged]), 1)
         wrong = judged & (np.abs(gain) > WRONG_GAIN) & (pulls > SIGNIFICANT * chance)
 
-        if signals.guard is not None:
-            power = np.square((np.abs(rest) - signals.guard).clip(0)).sum(-1)
-        level = np.sqrt(power / freedom)
         if self.stated is None:
             limit = NOISY_ESTIMATED * np.median(np.maximum(level, self.sigma)[judged])
         else:
-            limit = NOISY_STATED * max(np.median((level / self.stated)[judged]), 1) * self.stated
+            typical = max(np.median((level / self.stated)[judged]), 1)
+            # A poor map's error is uneven among the detectors, and calls for the wider margin.
+            limit = (NOISY_STATED if typical < FITTING else NOISY_ESTIMATED) * typical * self.stated
         broken = dict.fromkeys(np.flatnonzero(judged & (level > limit)).tolist(), Cause.NOISY)
         for row in np.flatnonzero(wrong).tolist():
             broken[row] = Cause.INVERTED if gain[row] < -1 - WRONG_GAIN else Cause.MISCALIBRATED

@@ -19,7 +19,7 @@ from qubicml.data import hdf5
 from qubicml.data.dataset import Dataset
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
-from qubicml.mapmaking.cleaning import with_estimated_noise
+from qubicml.mapmaking.cleaning import cleaned, with_estimated_noise
 from qubicml.mapmaking.map_maker import MapMaker, Weighting
 from qubicml.mapmaking.network import Network
 from qubicml.mapmaking.transfer import TransferFunction
@@ -52,6 +52,7 @@ def save_network(
                 follows_noise=maker.follows_noise,
                 precision=torch.finfo(maker.equations.precision or torch.float32).bits,
                 own_chain=maker.chain is not None,
+                repaired=any(maker.dataset.repairs),
             )
             if isinstance(network, Network):
                 _write_modules(file, network)
@@ -63,9 +64,6 @@ def save_network(
                     hdf5.write_arrays(file, name, asdict(record))
             _write(file, "set_up", state)
             file["set_up"].attrs["method"] = SET_UP
-            if isinstance(network, Network) and any(maker.dataset.repairs):
-                # It was made with one observation's repairs, which a network does not keep.
-                file["set_up"].attrs["method"] = f"{SET_UP}, repaired"
 
     maker.dataset.ranks.on_leader(write)
 
@@ -141,10 +139,12 @@ class _Saved:
         self.form, self.follows_noise = file.attrs["form"], bool(file.attrs["follows_noise"])
         self.precision = torch.float64 if file.attrs["precision"] == 64 else torch.float32
         self.prior = Prior(**hdf5.read_arrays(file["prior"])) if "prior" in file else None
-        self.transfer = None
+        self.repaired, self.transfer = bool(file.attrs.get("repaired")), None
         if "transfer" in file:
             self.transfer = TransferFunction(**hdf5.read_arrays(file["transfer"]))
         current = file["set_up"].attrs["method"] == SET_UP
+        # A file of one scan's network cannot tell which repairs its set-up was made with.
+        current &= "observations" in file or not self.repaired
         if "learned" in file:
             self.learned = _read(file["learned"])
         else:
@@ -177,6 +177,8 @@ class _Saved:
         dataset = dataset if chain is None else dataset.uncut()
         dataset = dataset if self.follows_noise else dataset.with_noise(weighting.noise)
         dataset = with_estimated_noise(dataset, chain)
+        if self.repaired and None in dataset.repairs:
+            dataset = cleaned(dataset, chain)
         return self._built(dataset, chain, weighting.suits(dataset))
 
     def network(self, file: h5py.File, chain: Sequential | None, choices: dict) -> Network:

@@ -35,7 +35,7 @@ class Cuts:
             for name in ("name", "repairs", "tod_shape")
         )
         cut = set(_table(repairs)[["file", "plane", "detector"]].tolist())
-        unused = [(n, *at) for n, x in enumerate(used) for at in np.argwhere(x == 0).tolist()]
+        unused = [(n, a, b) for n, x in enumerate(used) for a, b in np.argwhere(x == 0).tolist()]
         return cls(files, repairs, shapes, [x for x in unused if x not in cut], zero_level_lost)
 
     def __bool__(self) -> bool:

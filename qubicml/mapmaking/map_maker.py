@@ -330,7 +330,7 @@ class MapMaker:
         results = self._maps_as_they_are(datasets, *options, evidence)
         goodness = [maps.chi_squared for maps in results]
         suspects = evidence.suspects(self.dataset.ranks, goodness) if evidence else unsearched
-        for member in np.flatnonzero(np.logical_and(unsearched, suspects)):
+        for member in np.flatnonzero(np.logical_and(unsearched, suspects)).tolist():
             results[member] = self._after_cleaning(datasets[member], results[member], options)
         return results
 

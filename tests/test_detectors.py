@@ -1,0 +1,238 @@
+"""Timelines with real detectors' faults give the clean data's map, and say what was done."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from astropy.io import fits
+from conftest import make_acquisition, random_sky
+from ducc0.healpix import Healpix_Base
+from typer.testing import CliRunner
+
+import qubicml
+from operators.noise.templates import ScanWeights, TemplateWeights
+from qubicml.cli import app
+from qubicml.data.faults import Faults
+
+EVERYTHING = {"offset": 1000, "drift": 100, "sweep_synchronous": 30, "glitches": 1, "jumps": 0.2}
+EVERYTHING |= dict.fromkeys(["dead", "stuck", "saturated", "noisy", "inverted"], 0.01)
+SWEEPS = {
+    "kind": "sweep",
+    "period_s": 0.1,
+    "start": "2023-10-05 00:00:00",
+    "duration_h": 100 / 3600,
+    "scans": 2,
+    "gap_s": 3600,
+    "azimuth_speed_deg_s": 2,
+    "pitch_speed_deg_s": 1,
+    "plate": "spinning",
+    "plate_frequency_hz": 0.7,
+}
+
+
+def job(every=2, scan=None, noise=None, **sections):
+    scan, noise = scan or {"pointings": 400}, {"years": 300} | (noise or {})
+    return make_acquisition(every, sky={"nside": 16}, scan=scan, noise=noise, **sections)
+
+
+def observed(acquisition, sky=None):
+    sky = random_sky(acquisition) if sky is None else sky
+    return qubicml.observe(acquisition, sky, presmoothed=True, seed=1)
+
+
+def spoiled(observation, spoil, flags=None):
+    """With `spoil(tod, sigma)` applied to its one focal plane."""
+    tod, acquisition = observation.tod.copy(), observation.acquisition
+    spoil(tod[0], qubicml.NoiseModel.of(acquisition).sigma[0, :, None])
+    return qubicml.Observation.from_timelines(acquisition, tod, flags)
+
+
+def distance(maps, sky):
+    """The RMS of (map − sky)/σ on the patch, in I and in Q/U."""
+    errors = (maps.sky[0] - sky)[:, maps.patch[0]]
+    errors[0] -= errors[0].mean() * maps.cuts.zero_level_lost[0]
+    pulls = errors / maps.sigma[0][:, maps.patch[0]]
+    return np.sqrt([np.mean(pulls[0] ** 2), np.mean(pulls[1:] ** 2)])
+
+
+@pytest.fixture(scope="module")
+def sound():
+    observation = observed(job())
+    return observation, qubicml.reconstruct(observation)
+
+
+def add(values):
+    return lambda tod, sigma: np.add(tod, values * sigma, out=tod)
+
+
+def in_row(row, values):
+    return add((np.arange(124) == row)[:, None] * values)
+
+
+def scale(row, factor):
+    return lambda tod, sigma: np.multiply(tod[row], factor, out=tod[row])
+
+
+TIME, NORMAL = np.arange(400), np.random.default_rng(0).standard_normal((124, 400))
+FAULTS = {
+    "offsets": (add(1000 * NORMAL[:, :1]), "zero level of I is lost"),
+    "drifts": (add(100 * np.sin(TIME / 50 + 9 * NORMAL[:, :1])), "drifts to degree"),
+    "glitch": (in_row(7, 1e5 * (TIME == 150)), "glitches: 1"),
+    "jump": (in_row(7, 1e4 * (TIME > 150)), "jumps: 1"),
+    "noisy": (in_row(7, 1000 * NORMAL[0]), "noisy detectors (1): 7"),
+    "scaled": (scale(7, 1000), "miscalibrated detectors (1): 7"),
+    "inverted": (scale(7, -1), "inverted detectors (1): 7"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_fault_gives_the_clean_map_and_is_named(sound, name):
+    (observation, clean), (spoil, words) = sound, FAULTS[name]
+    faulty = spoiled(observation, spoil)
+    before = faulty.tod.copy()
+    maps = qubicml.reconstruct(faulty)
+    assert maps.status is qubicml.Status.CONVERGED and words in str(maps.cuts)
+    assert maps.cuts.zero_level_lost == (name in ("offsets", "drifts"),)
+    # What is marginalised takes some of the large scales in I, and their noise, with it.
+    assert (distance(maps, clean.sky[0]) < [0.6, 0.25]).all() and maps.cuts.share < 0.01
+    np.testing.assert_array_equal(faulty.tod, before)
+
+
+def test_clean_data_are_left_alone(sound):
+    observation, maps = sound
+    untouched = qubicml.reconstruct(qubicml.Dataset(observation, clean=False))
+    assert not maps.cuts and np.array_equal(maps.sky, untouched.sky)
+    estimated = qubicml.network_for(observation, estimate=True)
+    assert not estimated.noise.correlated and not estimated.reconstruct(observation).cuts
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda tod, sigma: np.copyto(tod, np.roll(tod, 1, -1)),
+        lambda tod, sigma: np.multiply(tod, 2, out=tod),
+        lambda tod, sigma: np.multiply(tod, 1 + 0.1 * NORMAL[:, :1], out=tod),
+    ],
+    ids=["shifted", "rescaled", "gain scatter"],
+)
+def test_a_wrong_model_is_not_cleaned_away(sound, spoil):
+    maps = qubicml.reconstruct(spoiled(sound[0], spoil))
+    assert maps.status is qubicml.Status.MISFIT and not maps.cuts
+
+
+def test_a_wrong_time_constant_on_sweeps_is_not_taken_for_drifts():
+    slow = observed(job(8, SWEEPS, instrument={"tau_s": 0.3}))
+    claimed = replace(slow, acquisition=slow.acquisition.with_constants(tau=0.01))
+    assert qubicml.reconstruct(claimed).status is qubicml.Status.MISFIT
+
+
+def test_sweeps_with_every_fault_and_no_stated_noise():
+    clean, faulty = (job(4, SWEEPS, {"estimate": True}, faults=x) for x in ({}, EVERYTHING))
+    sky = random_sky(clean)
+    best, maps = (qubicml.reconstruct(observed(x, sky)) for x in (clean, faulty))
+    assert maps.status is qubicml.Status.CONVERGED and maps.cuts.templates[1] >= 3
+    errors = [qubicml.rms_error(x.sky, sky, best.patch & maps.patch)[0, 1] for x in (best, maps)]
+    assert errors[1] < 1.15 * errors[0] and (distance(maps, sky) < 1.5).all()
+    named = {detector for found in maps.cuts.detectors.values() for *_, detector in found}
+    assert named == set(np.flatnonzero(sum(Faults(faulty, 1).broken.values())))
+
+
+def test_most_detectors_stuck():
+    acquisition = job(noise={"estimate": True})
+    faulty = spoiled(observed(acquisition), lambda tod, sigma: tod[:75].fill(3e-18))
+    maps = qubicml.reconstruct(faulty)
+    assert len(maps.cuts.detectors["dead"]) == 75
+    assert distance(maps, random_sky(acquisition)) == pytest.approx(1, abs=0.3)
+
+
+def test_a_source_smaller_than_a_pixel_is_not_taken_for_glitches(sound):
+    coarse = sound[0].acquisition
+    fine = make_acquisition(2, sky={"nside": 32}, scan={"pointings": 400}, noise={"years": 300})
+    sky, centre = np.zeros(fine.sky_space.shape), sound[1].coverage[0].argmax()
+    inside = Healpix_Base(32, "RING").nest2ring(
+        4 * Healpix_Base(16, "RING").ring2nest(np.array([centre]))
+    )
+    sky[0, inside] = 1e4
+    source = qubicml.observe(fine, sky, noiseless=True, presmoothed=True).tod
+    observation = qubicml.Observation.from_timelines(coarse, sound[0].tod + source)
+    glitchy = replace(spoiled(observation, FAULTS["glitch"][0]), noise=None)
+    expected = qubicml.reconstruct(qubicml.Dataset(observation, clean=False)).sky[0, 0, centre]
+    maps = qubicml.reconstruct(glitchy)
+    assert expected > 1500 and maps.sky[0, 0, centre] == pytest.approx(expected, rel=0.01)
+
+
+def test_a_bright_monopole(sound):
+    observation, clean = sound
+    monopole = np.array([[1e5], [0], [0]])
+    maps = qubicml.reconstruct(observed(observation.acquisition, random_sky(job()) + monopole))
+    assert not maps.cuts and (distance(maps, clean.sky[0] + monopole) < 0.2).all()
+
+
+class TestNoiseOfEachScan:
+    @pytest.fixture
+    def observation(self):
+        return observed(job(4, {"pointings": 300, "scans": 3, "gap_s": 99}, {"estimate": True}))
+
+    def test_flagged_scans_do_not_count(self, observation):
+        flagged = spoiled(observation, add(0), np.arange(900) >= 300)
+        found, true = qubicml.estimate_noise(flagged), qubicml.NoiseModel.of(flagged.acquisition)
+        assert not found.correlated and np.mean(found.sigma / true.sigma) == pytest.approx(
+            1, abs=0.03
+        )
+
+    def test_a_noisier_scan_is_weighted_less(self, observation):
+        extra = np.random.default_rng(0).standard_normal((62, 900)) * (np.arange(900) >= 600)
+        dataset, cuts = qubicml.clean(spoiled(observation, add(8**0.5 * extra)))
+        true = qubicml.NoiseModel.of(observation.acquisition).sigma
+        levels = [np.mean((x.noise or dataset.noise[0]).sigma / true) for x in cuts.repairs[0]]
+        assert levels == pytest.approx([1, 1, 3], rel=0.06) and not cuts.samples
+
+    def test_a_focal_plane_may_be_wholly_flagged(self):
+        instrument = {"config": "FI", "type": "DB", "sub_bands": 2, "maps": 2}
+        acquisition = job(16, noise={"estimate": True}, instrument=instrument)
+        tod, sky = observed(acquisition).tod, random_sky(acquisition)
+        tod[1] = np.nan
+        maps = qubicml.reconstruct(qubicml.Observation.from_timelines(acquisition, tod))
+        assert not maps.patch[1].any() and distance(maps, sky[0]) == pytest.approx(1, abs=0.3)
+
+
+def test_templates_are_marginalised_exactly():
+    random, space = np.random.default_rng(0), qubicml.TimelineSpace(1, 30)
+    templates, valid = random.standard_normal((30, 3)), random.random(30) > 0.2
+    scan = ScanWeights(0, qubicml.WhiteWeights(space, 2.0, valid), templates)
+    weights = TemplateWeights(space, 1.0, [scan])
+    covariance = 4 * np.eye(30) + 1e7 * templates @ templates.T
+    expected = np.zeros((30, 30))
+    expected[np.ix_(valid, valid)] = np.linalg.inv(covariance[np.ix_(valid, valid)])
+    np.testing.assert_allclose(weights(torch.eye(30).double()[:, None])[:, 0], expected, atol=1e-6)
+    assert weights.count_valid() == valid.sum() - 3
+
+
+def test_only_the_faulty_member_of_a_batch_is_cleaned(sound):
+    observation, clean = sound
+    faulty = spoiled(observation, FAULTS["jump"][0])
+    first, second = qubicml.MapMaker(observation).reconstruct_many([observation, faulty])
+    assert not first.cuts and second.cuts.events["jumps"] == 1
+    assert (distance(second, clean.sky[0]) < 0.4).all()
+
+
+def test_the_commands_report_and_store_the_cuts(tmp_path):
+    acquisition = job(faults={"offset": 1000, "glitches": 0.1, "inverted": 0.001})
+    path, output, sky = tmp_path / "obs.h5", tmp_path / "maps.fits", random_sky(acquisition)
+    qubicml.observe_to_file(path, acquisition, sky, presmoothed=True, seed=1)
+    np.testing.assert_array_equal(qubicml.read_observation(path).tod, observed(acquisition).tod)
+    command = ["reconstruct", str(path), "-o", str(output), "--split", "time"]
+    result = CliRunner().invoke(app, command)
+    assert result.exit_code == 0 and "inverted detectors (1)" in result.output
+    with fits.open(output) as file:
+        header, cuts = file[1].header, file["CUTS"].data
+        assert (
+            header["ZEROLEV"] == "lost" and header["NCUT"] == (cuts[:, 4] - cuts[:, 3]).sum() > 400
+        )
+    assert fits.getval(tmp_path / "maps.time_null.fits", "NULL_I", 1) < 1.6
+
+
+def test_the_settings_can_turn_the_cleaning_off():
+    maps = qubicml.reconstruct(observed(job(faults={"offset": 10}, cleaning={"enabled": False})))
+    assert maps.status is qubicml.Status.MISFIT and not maps.cuts
