@@ -156,10 +156,18 @@ def test_a_source_smaller_than_a_pixel_is_not_taken_for_glitches(sound):
     sky[0, inside] = 1e4
     source = qubicml.observe(fine, sky, noiseless=True, presmoothed=True).tod
     observation = qubicml.Observation.from_timelines(coarse, sound[0].tod + source)
-    glitchy = replace(spoiled(observation, FAULTS["glitch"][0]), noise=None)
-    expected = qubicml.reconstruct(qubicml.Dataset(observation, clean=False)).sky[0, 0, centre]
-    maps = qubicml.reconstruct(glitchy)
-    assert expected > 1500 and maps.sky[0, 0, centre] == pytest.approx(expected, rel=0.01)
+    glitchy = spoiled(observation, FAULTS["glitch"][0])
+    cuts = qubicml.reconstruct(glitchy).cuts
+    assert cuts.events["glitches"] == 1 and cuts.samples < 10
+
+
+def test_a_bright_source_keeps_its_flux(sound):
+    acquisition, centre = job(noise={"estimate": True}), sound[1].coverage[0].argmax()
+    sky = random_sky(acquisition)
+    sky[0, centre] = 1e4
+    maps = qubicml.reconstruct(observed(acquisition, sky))
+    assert maps.status is qubicml.Status.CONVERGED and not maps.cuts
+    assert maps.sky[0, 0, centre] == pytest.approx(1e4, rel=0.01)
 
 
 def test_a_bright_monopole(sound):

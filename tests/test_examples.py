@@ -57,6 +57,7 @@ def test_spectral_imaging(run, tmp_path):
         "spectral-imaging",
         "scale",
         "datasets",
+        "detectors",
         "solvers",
         "pipeline",
         "cleaner",

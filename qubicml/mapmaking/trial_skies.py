@@ -12,19 +12,19 @@ from qubicml.data.chunk import Chunk
 from qubicml.data.events import medians
 from qubicml.data.scan_cleaning import Signals
 
-DEEP_HITS = 20  # through the brightest peak: one sample then has little sway over its pixel
+DEEP_HITS = 10  # samples, each shared among its peaks: one then has little sway over its pixel
 FEW_HITS, RIM_DEPTH = 1, 0.05
 # A pixel is bright if it stands out by this many times the map's scatter. A source smaller than the
 # pixel may reach the samples at up to so many times that excess. Less is allowed in a pixel with so
 # few hits that one glitch could have made it bright.
-BRIGHT, MOST_CONTRAST = 5.0, 10.0
+BRIGHT, MOST_CONTRAST = 5.0, 20.0
 
 
 class TrialSkies:
     def __init__(self, equations: MapEquations, sky: Tensor, after_cuts: bool) -> None:
         self.equations, self.sky = equations, sky
         maps = equations.by_map(sky).numpy()
-        hits = (equations.diagonal_of(equations.data_blocks)[:, 0] / equations.gain**2).numpy()
+        hits = equations.coverage * equations.valid_samples / (equations.groups * equations.seconds)
         patch, solved = equations.patch.numpy(), equations.solved.numpy()
         self.monopole, self.guard = np.zeros((2, *maps.shape))
         self.monopole[:, 0] = 1

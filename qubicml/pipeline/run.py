@@ -241,7 +241,7 @@ class Run:
         self.ranks.on_leader(lambda: qubicml.write_maps(path, maps, overwrite=True))
         if maps.solution.failed:
             raise qubicml.ConvergenceError(f"{path} {explained_failure(maker.dataset, maps)}")
-        qubicml.save_network(self.folder / "network.h5", maker.that_made(maps), overwrite=True)
+        qubicml.save_network(self.folder / "network.h5", maker, overwrite=True)
         summary = f"{maps.solution}; reduced χ² {maps.chi_squared.reduced:.4g}"
         return {"solution": summary, "history": maps.history, "cuts": str(maps.cuts)}
 
