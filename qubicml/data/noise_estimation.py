@@ -120,7 +120,7 @@ def _fit_plane(residual: NDArray, valid: NDArray, scans: list[_Scan], period: fl
 
     coupling, common = _common_mode(values, valid, weight)
     fit = _fit_spectra(_Spectra.of(values - coupling[:, None] * common, valid, scans, period))
-    together = _Spectra.of(common[None], valid.any(0, keepdims=True), scans, period)
+    together = _Spectra.of(common[None], np.atleast_2d(valid.any(0)), scans, period)
     # The detectors' own noise also reaches their mean.
     shares = (weight * coupling / ((weight * coupling**2).sum() or 1)) ** 2
     level, common_slope = _fit_excess(together, shares @ fit.model(together.frequency))
