@@ -5,7 +5,7 @@ from typing import Any
 
 from inverses.base import Inverse, inverts
 from inverses.projection import ChebyshevInverse
-from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.continuous import equations_of
 from inverses.solvers.normal import Prior
 from inverses.solvers.stopping import Stopping
 from inverses.unmixing import Unmixing
@@ -46,7 +46,7 @@ def invert_chain(
     if middle is None:
         return Sequential(*map(inverse_of, reversed(range(len(members)))), fused=chain.fused)
     form: Any = chosen.get(middle, ChebyshevInverse)
-    unmixing = unmixing or form.unmixing_class(MapEquations(chain, weights, prior), stopping)
+    unmixing = unmixing or form.unmixing_class(equations_of(chain, weights, prior), stopping)
     paired = [n for n in range(middle) if n in chosen or type(members[n]).inverse_class]
     before = [inverse for n in paired if (inverse := inverse_of(n)).undoes(members[n])]
     to_maps = len(before) < middle

@@ -71,7 +71,7 @@ class WienerFilter:
             torch.cat([one[:1], self._wiener(one[1:], root, spectra)])
             for one, root in zip(self.equations.by_map(sky), self._roots, strict=True)
         ]
-        return torch.stack(maps).reshape(sky.shape)
+        return self.equations.from_maps(torch.stack(maps).reshape(self.equations.map_space.shape))
 
     def _wiener(self, maps: Tensor, root: Tensor, spectra: Tensor) -> Tensor:
         """S R (1 + RᵀSR)⁻¹ Rᵀ m."""

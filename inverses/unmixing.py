@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from inverses.filters import KNOTS, WienerFilter, require_polarised
 from inverses.solvers.chebyshev import Chebyshev, Polynomial
 from inverses.solvers.conjugate_gradient import with_gradient
+from inverses.solvers.continuous import preconditioner_of
 from inverses.solvers.covariance import PixelCovariance, pixel_covariance
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Data, RightSide
-from inverses.solvers.preconditioners import BlockJacobi
 from inverses.solvers.solution import Callback, ConvergenceError, Solution, Status
 from inverses.solvers.stopping import LEAST_AMPLIFICATION, Stopping
-from inverses.solvers.two_level import TwoLevel
 from operators.core.base import Operator
 
 
@@ -33,7 +32,7 @@ class Unmixing(nn.Module):
 
     @cached_property
     def preconditioner(self) -> Operator:
-        return (TwoLevel if self.equations.keeps_shape else BlockJacobi)(self.equations)
+        return preconditioner_of(self.equations)
 
     @cached_property
     def covariance(self) -> PixelCovariance:

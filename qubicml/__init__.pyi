@@ -65,6 +65,7 @@ from .algebra import (
 )
 from .data.dataset import Dataset as Dataset
 from .data.importing import import_timelines as import_timelines, import_to_file as import_to_file
+from .data.model_choice import model_for_real_sky as model_for_real_sky
 from .data.noise import NoiseModel as NoiseModel
 from .data.observation import Observation as Observation
 from .data.observation_file import (
@@ -73,7 +74,11 @@ from .data.observation_file import (
     write_observation as write_observation,
 )
 from .data.pointing_file import read_pointing as read_pointing
-from .data.simulation import expected_maps as expected_maps, observe as observe
+from .data.simulation import (
+    expected_maps as expected_maps,
+    observe as observe,
+    pixel_averages as pixel_averages,
+)
 from .data.simulation_file import observe_to_file as observe_to_file
 from .diagnosis.page import (
     Inspection as Inspection,

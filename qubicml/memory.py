@@ -19,6 +19,7 @@ BATCH_BYTES = 12  # the same, for each further member of a batch
 SKY_SHARE = 0.1  # that the peaks reach from QUBIC's field
 SOLVER_VECTORS = 48
 SKY_COPIES, SKY_WORK = 4, 3  # maps alive while skies are smoothed: for each sky, and beside those
+GRID_BYTES = 50  # the copies of a value that a pass reads and writes
 PEAK_BYTES = 200  # a peak's angles, weight and axes, with their copies
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -60,11 +61,20 @@ class Needs(NamedTuple):
         per_pixel = SKY_SHARE * per_pixel_seen + 24 * values  # the second is the file of maps
         several = instrument.maps > instrument.planes
         fixed = BASE_BYTES + COARSE_BYTES * (instrument.planes if several else 0.5)
-        entries = instrument.sub_bands * peaks * (4 if sky.projection == "nearest" else 32)
+        entries = (
+            instrument.sub_bands
+            * peaks
+            * (4 if sky.projection == "nearest" else 32 + 16 * sky.transport)
+        )
         return cls(
             fixed + pixels * per_pixel + samples * POINTING_BYTES,
             detectors * (instrument.planes * TIMELINE_BYTES + entries),
         )
+
+    def with_finer_sky(self, unknowns: int, on_grid: int) -> "Needs":
+        """For so many values over the whole sphere: to solve for, and in the sub-bands' skies."""
+        more = SKY_SHARE * (8 * SOLVER_VECTORS * unknowns + GRID_BYTES * on_grid)
+        return Needs(self.fixed + more, self.per_sample)
 
     def with_pointing_in_parts(self, samples: int) -> "Needs":
         """If the pointing of these samples is read along with their timelines."""

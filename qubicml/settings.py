@@ -6,7 +6,15 @@ from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from qubicml.errors import InputError
 
@@ -18,6 +26,15 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _power_of_two(nside: int) -> int:
+    if nside & (nside - 1):
+        raise ValueError("must be a power of two")
+    return nside
+
+
+Nside = Annotated[int, Field(ge=1, le=MAX_NSIDE), AfterValidator(_power_of_two)]
 
 
 class Section(BaseModel):
@@ -45,7 +62,7 @@ class InstrumentSettings(Section):
     bandwidth_ghz: Positive | None = None
     sub_bands: Annotated[int, Field(ge=1, le=MAX_SUB_BANDS)] = 1
     maps: Annotated[int, Field(ge=1)] = 1
-    spectrum: Literal["linear", "flat"] = "linear"
+    spectrum: Literal["linear", "flat", "free"] = "linear"
     kmax: Annotated[int, Field(ge=0, le=16)] = 1
     peak_fraction: Fraction = 1
     peak_fwhm_deg: Annotated[float, Field(gt=0, le=10)] | None = None
@@ -72,6 +89,11 @@ class InstrumentSettings(Section):
     @property
     def planes(self) -> int:
         return 2 if self.type == "DB" else 1
+
+    @property
+    def has_slopes(self) -> bool:
+        """Whether each map has a slope of its own, since no neighbour in its band gives one."""
+        return self.spectrum == "free" and self.sub_bands > self.maps <= len(self.bands_ghz)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -109,18 +131,34 @@ class CalibrationSettings(Section):
 
 
 class SkySettings(Section):
-    nside: Annotated[int, Field(ge=1, le=MAX_NSIDE)] = 128
+    nside: Nside = 128
     stokes: Literal["I", "IQU"] = "IQU"
     projection: Literal["nearest", "bilinear"] = "nearest"
     temperature_k: Annotated[float, Field(ge=1)] = 2.7255
     atmosphere_transmission: Fraction = 1
+    transport: bool = True
+    continuous: bool = False
+    detail_nside: Nside | None = None
+    grid_nside: Nside | None = None
+    contrast: Positive = 1
+    model_error: NonNegative = 0
 
-    @field_validator("nside")
-    @classmethod
-    def _power_of_two(cls, nside: int) -> int:
-        if nside & (nside - 1):
-            raise ValueError("must be a power of two")
-        return nside
+    @model_validator(mode="after")
+    def _ever_finer(self) -> Self:
+        stated = [x for x in (self.nside, self.detail_nside, self.grid_nside) if x]
+        if stated != sorted(stated):
+            raise ValueError("sky.nside, detail_nside and grid_nside must not fall in that order")
+        if len(stated) > 1 and "continuous" in self.model_fields_set and not self.continuous:
+            raise ValueError("sky.detail_nside and grid_nside are for a continuous sky")
+        return self
+
+
+class TruthSettings(Section):
+    """What a simulation observes, where that is finer than the model which makes the maps."""
+
+    nside: Nside | None = None
+    sub_bands: Annotated[int, Field(ge=1, le=MAX_SUB_BANDS)] | None = None
+    kmax: Annotated[int, Field(ge=0, le=16)] | None = None
 
 
 class ScanSettings(Section):
@@ -262,6 +300,7 @@ class Settings(Sections):
     instrument: InstrumentSettings = InstrumentSettings()
     calibration: CalibrationSettings = CalibrationSettings()
     sky: SkySettings = SkySettings()
+    truth: TruthSettings = TruthSettings()
     scan: ScanSettings = ScanSettings()
     noise: NoiseSettings = NoiseSettings()
     faults: FaultSettings = FaultSettings()
@@ -270,6 +309,17 @@ class Settings(Sections):
     run: RunSettings = RunSettings()
     #: Values of the instrument's named constants, in SI units, in place of the nominal ones.
     constants: dict[str, float | tuple[float, ...]] = {}
+
+    @model_validator(mode="after")
+    def _truth_holds_the_maps(self) -> Self:
+        truth, chosen = self.truth, self.instrument
+        if (truth.nside or self.sky.nside) < self.sky.nside:
+            raise ValueError("truth.nside cannot be below sky.nside")
+        if (truth.sub_bands or 0) % max(chosen.maps, len(chosen.bands_ghz)):
+            raise ValueError("truth.sub_bands must be a multiple of the maps and of the bands")
+        if truth.sub_bands and chosen.bandwidth_ghz:
+            raise ValueError("truth.sub_bands cut the whole band, so cannot go with bandwidth_ghz")
+        return self
 
     @model_validator(mode="after")
     def _polarisation_needs_the_polariser(self) -> Self:

@@ -59,6 +59,7 @@ def test_spectral_imaging(run, tmp_path):
         "datasets",
         "detectors",
         "solvers",
+        "real-skies",
         "pipeline",
         "cleaner",
     ],

@@ -11,6 +11,7 @@ from inverses.fitting.chain import with_parameters
 from inverses.fitting.chunks import Measured
 from inverses.fitting.jacobian import Jacobian
 from inverses.fitting.layout import Layout
+from inverses.solvers.continuous import is_continuous, term_of
 from inverses.solvers.map_term import MapTerm
 from operators.core.base import Operator
 
@@ -33,7 +34,8 @@ class Model:
     @cached_property
     def term(self) -> MapTerm:
         """Its part in the map-making equation."""
-        return MapTerm(self.chain, self.measured.weights, within=self.measured.within)
+        chain = self.whole_sky if is_continuous(self.whole_sky) else self.chain
+        return term_of(chain, self.measured.weights, 1.0, self.measured.within)
 
 
 @dataclass(frozen=True, eq=False)

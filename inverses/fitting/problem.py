@@ -74,6 +74,8 @@ class Problem:
 
         free_sky, allowed = self.free_sky, SKY_ERROR * self.free_sky.unknowns
         side = free_sky.right_side(models.map(unexplained))
+        if guess is not None:
+            side = side._replace(projected=side.projected - free_sky.prior * guess)
         change, unsolved = free_sky.solve(
             free_sky.equations(models, self.noise_level(cast(float, side.power))),
             side,
@@ -118,7 +120,13 @@ class Point:
     @property
     def cost(self) -> float:
         """χ² with the priors."""
-        return self.chi_squared + np.square(self.problem.layout.prior_terms(self.vector)[0]).sum()
+        of_constants = np.square(self.problem.layout.prior_terms(self.vector)[0]).sum()
+        return self.chi_squared + of_constants + (self._held_back * self.sky).sum().item()
+
+    @property
+    def _held_back(self) -> Tensor:
+        """Π s, for a continuous sky's own prior."""
+        return self.sky * (self.problem.free_sky.prior if self.problem.free_sky else 0)
 
     @cached_property
     def _linearised(self) -> tuple[NDArray, NDArray]:
@@ -150,8 +158,11 @@ class Point:
 
     @cached_property
     def pull(self) -> Tensor:
-        """HᵀW r, which is −½ dχ²/dsky."""
-        return self.chunks.sum(lambda x: x.model.adjoint(x.weighted_residual), 0 * self.sky)
+        """HᵀW r − Π s, which is −½ d(cost)/dsky."""
+        return (
+            self.chunks.sum(lambda x: x.model.adjoint(x.weighted_residual), 0 * self.sky)
+            - self._held_back
+        )
 
     @cached_property
     def sensitivity(self) -> NDArray:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inverses.solvers.conjugate_gradient import LinearMap, solve_to_share
 from inverses.solvers.map_equations import MapEquations
-from inverses.solvers.pixel_blocks import times
+from inverses.solvers.pixel_blocks import by_pixel, times
 from inverses.solvers.terms import random_signs
 
 # Pixels are pooled around these depths. Those below the last take its correction.
@@ -42,9 +42,10 @@ def pixel_covariance(equations: MapEquations, precondition: LinearMap) -> PixelC
         return PixelCovariance(equations.stored["covariance"], passes=0)
     root, stokes = equations.root, len(equations.space.stokes)
     deep = equations.solved & (equations.depth > DEPTHS[0])
-    probed = equations.by_pixel(deep.repeat_interleave(stokes, 0).reshape(equations.space.shape))
-    on_patch = equations.by_pixel(
-        equations.patch.repeat_interleave(stokes, 0).reshape(equations.space.shape)
+    space = equations.map_space
+    probed, on_patch = (
+        by_pixel(x.repeat_interleave(stokes, 0).reshape(space.shape), space, equations.groups)
+        for x in (deep, equations.patch)
     )
     pools = _pools(equations.depth.reshape(equations.groups, -1, equations.depth.shape[-1]).mean(1))
     unwhiten = equations.blocks @ root  # R⁻ᵀ

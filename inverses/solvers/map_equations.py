@@ -97,6 +97,8 @@ class MapEquations(NormalEquations):
             seen = in_nested_order(first.sky.nside, np.flatnonzero(self.total(marks)))
         self.embedding = Embedding(first.sky, seen)
         self.space = self.embedding.input_space
+        #: That of the maps on the pixels seen, which here are all the unknowns.
+        self.map_space = self.space
         #: Into how many equal runs the maps fall that no sample joins, such as two focal planes.
         self.groups: int = first.groups
         self.unfused, self.keeps_shape = first.unfused, first.keeps_shape
@@ -114,14 +116,17 @@ class MapEquations(NormalEquations):
         product = super().__call__(values, precision)
         if self._zero_level is None:
             return product
-        by_map = values.reshape(-1, *self._zero_level.even.shape)
-        return product + self._zero_level(by_map).reshape(values.shape)
+        maps = self.maps_in(values)
+        held = self._zero_level(maps.reshape(-1, *self._zero_level.even.shape))
+        return product + self.from_maps(held.reshape(maps.shape))
 
     @cached_property
     @torch.no_grad()
     def _zero_level(self) -> ZeroLevel | None:
         def normal(sky: Tensor) -> Tensor:
-            return self.by_map(NormalEquations.__call__(self, sky.reshape(self.space.shape)))
+            return self.by_map(
+                NormalEquations.__call__(self, self.from_maps(sky.reshape(self.map_space.shape)))
+            )
 
         return (
             ZeroLevel(normal, self.by_map(self.diagonal), self.patch)
@@ -162,16 +167,38 @@ class MapEquations(NormalEquations):
         """H on the pixels seen, if the data are one chunk."""
         return self.term.observe
 
+    @property
+    def own_prior(self) -> Tensor | float:
+        """The part of Π that belongs to the sky's model, and not to external maps."""
+        return 0.0
+
+    @cached_property
+    def chain_embedding(self) -> Embedding:
+        """Places a vector where the chain takes it: on the whole sky, with all its unknowns."""
+        return self.embedding
+
+    def maps_in(self, vectors: Tensor) -> Tensor:
+        """The part of vectors that lies in `map_space`."""
+        return vectors
+
+    def from_maps(self, maps: Tensor) -> Tensor:
+        """The vectors that hold these maps and nothing else."""
+        return maps
+
     def by_pixel(self, sky: Tensor) -> Tensor:
-        """A vector as (..., group, pixel, m), with m a group's maps × Stokes parameters."""
-        return by_pixel(sky, self.space, self.groups)
+        """A vector's maps as (..., group, pixel, m), with m a group's maps × Stokes parameters."""
+        return by_pixel(self.maps_in(sky), self.map_space, self.groups)
 
     def from_pixels(self, values: Tensor) -> Tensor:
-        return from_pixels(values, self.space)
+        return self.from_maps(from_pixels(values, self.map_space))
 
     def by_map(self, sky: Tensor) -> Tensor:
-        """A vector as (map, stokes, pixel), whether or not the space has a band axis."""
-        return sky.reshape(-1, *self.space.shape[-2:])
+        """A vector's maps as (map, stokes, pixel), whether or not the space has a band axis."""
+        return self.maps_in(sky).reshape(-1, *self.space.shape[-2:])
+
+    def sum_by_map(self, values: Tensor) -> Tensor:
+        """A vector, added up over all the unknowns of each (map, pixel)."""
+        return self.by_map(values).sum(1)
 
     def diagonal_of(self, blocks: Tensor) -> Tensor:
         """As (map, stokes, pixel)."""
@@ -194,7 +221,7 @@ class MapEquations(NormalEquations):
 
     @cached_property
     def diagonal(self) -> Tensor:
-        return self.diagonal_of(self.blocks).reshape(self.space.shape)
+        return self.from_maps(self.diagonal_of(self.blocks).reshape(self.map_space.shape))
 
     @cached_property
     def root(self) -> Tensor:
@@ -209,7 +236,7 @@ class MapEquations(NormalEquations):
         """
         if "coverage" in self.stored:
             return self.stored["coverage"].numpy()
-        hits = (self.depth if self.unfused else self.sum(MapTerm.hits)).numpy()
+        hits = (self.depth if self.unfused else self.sum(lambda term: term.hits())).numpy()
         return hits * self.seconds / hits.sum(-1, keepdims=True).clip(1e-300)
 
     @cached_property

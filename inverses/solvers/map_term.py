@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, reduce
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -109,9 +109,9 @@ class Rows:
                 groups[group].append(part(unit, plane, flags, *(x[group] for x in by_group)))
         return torch.stack([reduce(Tensor.add_, parts) for parts in groups])
 
-    def blocks(self) -> Tensor:
-        """The part of HᵀWH within each pixel, as (group, pixel, m, m)."""
-        return self._assemble(pixel_blocks).mul_(self.gain**2)
+    def blocks(self, owners: NDArray | None = None, count: int = 0) -> Tensor:
+        """The part of HᵀWH within each pixel, as (group, pixel, m, m). See `pixel_blocks`."""
+        return self._assemble(partial(pixel_blocks, owners=owners, count=count)).mul_(self.gain**2)
 
     def coarse_matrices(
         self, nodes: NDArray, shares: NDArray, count: int, most: int, within: tuple[int, int]
@@ -274,6 +274,10 @@ class MapTerm(Term):
         """Hᵀ1 in I over the valid samples, times the period and 1e20, as (map, pixel)."""
         hits = self.observe.adjoint(self.white.whole_mask() * 1e20).double()
         return hits.reshape(-1, *hits.shape[-2:])[:, 0] * self.period
+
+    def coarse_matrices(self, nodes: NDArray, shares: NDArray, *arguments: Any) -> Tensor:
+        """`Rows.coarse_matrices`, for the nodes of its own pixels."""
+        return self.rows.coarse_matrices(nodes, shares, *arguments)
 
     @torch.no_grad()
     def blocks(self) -> Tensor:

@@ -52,6 +52,8 @@ class NormalEquations:
 
     term_class: Callable[..., Term] = Term
     space: Space
+    prior_weights: Tensor | None
+    prior_mean: Tensor | None
 
     def __init__(
         self,

@@ -23,14 +23,15 @@ def times(blocks: Tensor, vectors: Tensor) -> Tensor:
     return (blocks @ vectors[..., None])[..., 0]
 
 
-def _map_sizes(blocks: Tensor, stokes: int) -> Tensor:
+def map_sizes(blocks: Tensor, stokes: int) -> Tensor:
+    """The blocks' diagonals, averaged over the Stokes parameters of each map."""
     diagonal = blocks.diagonal(dim1=-2, dim2=-1)
     return diagonal.unflatten(-1, (-1, stokes)).mean(-1).repeat_interleave(stokes, dim=-1)
 
 
 def damped(blocks: Tensor, stokes: int) -> Tensor:
     """Positive-definite versions of the blocks, with the identity where a map has no weight."""
-    sizes = _map_sizes(blocks, stokes)
+    sizes = map_sizes(blocks, stokes)
     return blocks + torch.diag_embed(torch.where(sizes > 0, DAMPING * sizes, 1))
 
 
@@ -39,4 +40,4 @@ def inverse_root(blocks: Tensor, stokes: int) -> Tensor:
     factor = torch.linalg.cholesky(damped(blocks, stokes))
     identity = torch.eye(blocks.shape[-1], dtype=blocks.dtype).expand_as(blocks)
     root = torch.linalg.solve_triangular(factor, identity, upper=False).mT
-    return (root * (_map_sizes(blocks, stokes) > 0)[..., None]).contiguous()
+    return (root * (map_sizes(blocks, stokes) > 0)[..., None]).contiguous()

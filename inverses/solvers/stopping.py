@@ -122,7 +122,7 @@ class Monitor:
         equations = self.equations
         if not isinstance(equations, MapEquations):
             return run.rhos[-1], 1.0
-        products = equations.by_map(run.residual * run.preconditioned).sum(1)
+        products = equations.sum_by_map(run.residual * run.preconditioned)
         sizes = (products.abs() * (equations.depth > JUDGED_DEPTH)).sum(-1)
         pixels, total = equations.patch.sum(-1).clamp(min=1), sizes.sum().item()
         return total, (sizes / pixels).max().item() * pixels.sum().item() / (total or 1)

@@ -54,7 +54,7 @@ class TwoLevel(Operator):
         if not equations.keeps_shape:
             raise SpaceError("an operator before P changes the maps' shape: use BlockJacobi")
         super().__init__(equations.space)
-        self.gain = equations.gain
+        self.gain, self.map_space = equations.gain, equations.space
         buffers = equations.stored if "nodes" in equations.stored else _build(equations)
         for name in self.BUFFERS:
             self.register_buffer(name, buffers.get(name))
@@ -69,7 +69,7 @@ class TwoLevel(Operator):
         return matrix, matrix.T.tocsr()
 
     def forward(self, residual: Tensor) -> Tensor:
-        values = by_pixel(residual.double(), self.input_space, len(self.nodes))
+        values = by_pixel(residual.double(), self.map_space, len(self.nodes))
         columns = values.reshape(-1, *values.shape[-3:]).permute(1, 2, 3, 0).contiguous()
         if self.transport is None:
             result = self._smooth_part(columns)
@@ -77,7 +77,7 @@ class TwoLevel(Operator):
             result = self.transport @ self._smooth_part(self.transport.mT @ columns)
         result = (result + self.block_inverses.double() @ columns) / self.gain**2
         result = result.permute(3, 0, 1, 2).reshape(values.shape)
-        return from_pixels(result, self.input_space).to(residual.dtype)
+        return from_pixels(result, self.map_space).to(residual.dtype)
 
     def adjoint(self, residual: Tensor) -> Tensor:
         return self.forward(residual)
@@ -152,7 +152,7 @@ def _coarse_matrices(equations: MapEquations, nodes: NDArray, shares: NDArray, r
         in_all = own.strength.shape[1] * term.within[1] * weight
         most = max(round(rows * min(in_all / equations.weighted_rows, MOST_OVERSAMPLING)), 1)
         taps = nodes[:, at], shares[:, at]
-        return own.coarse_matrices(*taps, nodes.max() + 1, most, term.within).mul_(weight)
+        return term.coarse_matrices(*taps, nodes.max() + 1, most, term.within).mul_(weight)
 
     total: Any = 0
     for matrices in equations.each(part):

@@ -12,7 +12,9 @@ class Rows(NamedTuple):
     """
 
     pixels: NDArray  # (sub-band, sample, entry): the pixel's number among those seen
-    shares: NDArray  # (sub-band, sample, entry): bilinear weights; empty for the nearest pixel
+    #: (sub-band, sample, entry): bilinear weights; empty for the nearest pixel. If Q and U are
+    #: transported, a sample's weights are followed by the tangent of half of each entry's turn.
+    shares: NDArray
     pole: NDArray  # (sample, 3): the sky's north pole in the instrument's frame
     plate: NDArray  # (sample, 2): cos 4φ, sin 4φ
     basis: NDArray  # (sub-band, 6, entry): the two axes to which Q and U are referred

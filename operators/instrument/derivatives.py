@@ -59,14 +59,14 @@ def rate_tables(table: PeakTable, rates: Optics) -> tuple[PeakTable, PeakTable]:
     frames = np.ascontiguousarray(pairs.reshape(*pairs.shape[:3], -1, 3).transpose(2, 0, 1, 4, 3))
     geometry = Rings.at(table.nside), np.stack([table.rotations, rotations], 1), table.velocity
     moved, turned = copy(table), copy(table)
-    moved.shares = np.empty_like(table.shares)
-    angle_rates = np.empty((*table.shares.shape[:2], frames.shape[-1]), np.float32)
+    moved.shares = table.shares.copy()
+    angle_rates = np.empty(table.shape, np.float32)
 
     def work(samples: NDArray) -> None:
         for arrays in zip(frames, moved.shares, angle_rates, strict=True):
             find_rates(samples, *geometry, *arrays, np.empty((3, frames.shape[-1])))
 
     in_threads(work, table.samples)
-    turned.shares = angle_rates.repeat(table.taps, axis=-1)
-    turned.shares *= table.shares
+    turned.shares = table.shares.copy()
+    turned.shares[..., : table.shape[2]] *= angle_rates
     return moved, turned

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 
-from operators.backends.cpu.driver import aligned_zeros
+from operators.backends.cpu.driver import aligned_zeros, run_on_cpu, run_pairs, suits_pairs
 from operators.backends.cpu.simd import BATCH_LANES
 from operators.backends.devices import CPU, Backend, backend_for
 from operators.backends.passes import Pass
@@ -200,8 +200,11 @@ class CompiledPointing(nn.Module):
 
         for plane, (pass_, scale) in enumerate(zip(self.passes, self.scales, strict=True)):
             own, mixing = pointing.maps_of(plane), pass_.layer_mixing
+            run = backend.run
+            if run is run_on_cpu and suits_pairs(pass_):
+                run, mixing = run_pairs, torch.eye(2)
             layers = None if skies is None else _mix(mixing, skies[:, own])
-            sums = backend.run(pass_, layers, None if timelines is None else timelines[:, plane])
+            sums = run(pass_, layers, None if timelines is None else timelines[:, plane])
             if sums is not None:
                 _add_mixed(out[:, own], scale * mixing.T.double(), sums[:, :, :stokes])
         return self.target.to_sky(out) if self.target else out

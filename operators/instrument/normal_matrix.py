@@ -19,23 +19,39 @@ PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.flo
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
-def pixel_blocks(pointing: FusedPointing, plane: int, mask: Tensor | None) -> Tensor:
-    """Σ mask · h hᵀ within each of the sky's pixels, as (pixel, m, m) in float64."""
+def pixel_blocks(
+    pointing: FusedPointing,
+    plane: int,
+    mask: Tensor | None,
+    owners: NDArray | None = None,
+    count: int = 0,
+) -> Tensor:
+    """Σ mask · h hᵀ within each of the sky's pixels, as (pixel, m, m) in float64.
+
+    Or within `count` larger pixels, if `owners` says which of them holds each of the sky's.
+    """
     rows, weights = _rows(pointing, plane, mask)
     table, maps, stokes = pointing.table, rows.mixing.shape[1], len(pointing.sky.stokes)
+    in_sky, in_table = pointing.pixel_pairs()
+    larger = np.zeros(0 if owners is None else len(table.pixels), np.uint32)
+    if owners is None:
+        count = len(table.pixels)
+    else:
+        larger[in_table] = owners[in_sky]
 
     def work(samples: NDArray) -> Tensor:
-        scratch = tile_scratch(rows)[0], _terms(rows, len(table.pixels) * maps, taps=1)
-        partial = torch.empty(len(table.pixels), maps, maps, 3, LANES)
-        total = torch.zeros(len(table.pixels), maps, maps, stokes, stokes, dtype=torch.float64)
-        for run in between_flushes(samples, rows, len(table.pixels)):
-            add_pixel_blocks(run, rows, weights, partial.zero_().numpy(), *scratch)
+        scratch = tile_scratch(rows)[0], _terms(rows, count * maps, taps=1)
+        partial = torch.empty(count, maps, maps, 3, LANES)
+        total = torch.zeros(count, maps, maps, stokes, stokes, dtype=torch.float64)
+        for run in between_flushes(samples, rows, count):
+            add_pixel_blocks(run, rows, weights, larger, partial.zero_().numpy(), *scratch)
             total += partial[..., :stokes, :stokes]
         return total
 
     order = table.samples_by_place if mask is None else table.samples
     half = _total(in_threads(work, order)).transpose(2, 3).reshape(-1, maps * stokes, maps * stokes)
-    in_sky, in_table = pointing.pixel_pairs()
+    if owners is not None:
+        return half + half.mT
     blocks = half.new_zeros(pointing.sky.axes["pixel"], *half.shape[1:])
     blocks[in_sky] = (half + half.mT)[in_table]
     return blocks

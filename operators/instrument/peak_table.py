@@ -28,7 +28,7 @@ class MergedRuns(NamedTuple):
 
 
 class PeakTable:
-    """The pixels under the peaks, at four bytes a peak (32 with bilinear weights).
+    """The pixels under the peaks, at four bytes a peak (32 with bilinear weights, 48 with turns).
 
     Args:
         nside: of the sky, a power of two.
@@ -38,10 +38,12 @@ class PeakTable:
         velocity: (sample, 3), the observer's in units of c on Galactic axes, for aberration.
         bilinear: share each peak between four pixels.
         merged: that of an earlier table with the same arguments.
+        transport: if bilinear, turn each pixel's Q and U to the basis at the peak.
 
     Attributes:
         pixels: RING numbers of the pixels seen, in NESTED order so that neighbours are close.
         shape: (sub-band, sample, entry), that of `index`.
+        shares: as in `Rows`.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class PeakTable:
         velocity: ArrayLike = 0.0,
         bilinear: bool = False,
         merged: MergedRuns | None = None,
+        transport: bool = False,
     ) -> None:
         self.nside = nside
         self.rotations = np.array(rotations, dtype=float, order="C")
@@ -66,7 +69,9 @@ class PeakTable:
         self.samples = np.arange(len(self.rotations))
         bands, detectors, peaks, _ = self.directions.shape
         self.shape = bands, len(self.samples), detectors * peaks * self.taps
-        self.shares = np.empty(self.shape if bilinear else (bands, 0, 0), np.float32)
+        self.transport = transport and bilinear
+        shares = bands, len(self.samples) * bilinear, self.shape[2] * (bilinear + self.transport)
+        self.shares = np.empty(shares, np.float32)
         if merged:
             self.pixels, self.runs = merged
             return

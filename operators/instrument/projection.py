@@ -71,7 +71,13 @@ class Projection(Physical):
         moved, table = self.geometry.moved(changes), self.table
         self.weights = self._like_own(moved.optics.weights).to(self.weights)
         if not all(map(np.array_equal, moved.optics[:3], self.geometry.optics[:3])):
-            self.table = PeakTable(table.nside, *moved.optics[:3], table.velocity, table.taps > 1)
+            self.table = PeakTable(
+                table.nside,
+                *moved.optics[:3],
+                table.velocity,
+                table.taps > 1,
+                transport=table.transport,
+            )
         self.geometry = moved
 
     def _like_own(self, weights: NDArray) -> Tensor:
@@ -174,13 +180,17 @@ class PlainProjection(View):
         shape = len(weights), len(table.samples), weights.shape[1], -1
         pixels = torch.from_numpy(table.pixels[table.index].reshape(shape)).transpose(1, 2)
         weights = weights.double().repeat_interleave(table.taps, dim=-1)[:, :, None]
-        if table.taps > 1:
-            weights = weights * torch.from_numpy(table.shares.reshape(shape)).transpose(1, 2)
+        shares, tangents = (
+            torch.from_numpy(x.reshape(shape)).transpose(1, 2) if x.size else None
+            for x in np.split(table.shares, [table.shape[2]], -1)
+        )
+        weights = weights if shares is None else weights * shares
         b, a = (
             torch.from_numpy(np.einsum("bdki,ti->bdtk", axis, table.rotations[:, :, 2]))
             for axis in (table.axes, np.cross(table.directions, table.axes))
         )
         angle = 2 * torch.atan2(a, b).repeat_interleave(table.taps, dim=-1)
+        angle = angle if tangents is None else angle + 2 * tangents.double().atan()
         return pixels, weights.expand(pixels.shape), angle.cos(), angle.sin()
 
     def forward(self, values: Tensor) -> Tensor:

@@ -27,10 +27,11 @@ EstimateNoise = Annotated[bool, Option("--estimate-noise", help="From the timeli
 
 
 def read_skies(paths: list[Path], acquisition: "Acquisition", unit: str | None) -> list:
+    """At the nside to which the model has detail."""
     sub_bands, bands = acquisition.instrument.frequencies, acquisition.map_bands()
     by_count = {len(sub_bands): list(sub_bands), len(bands): [band.frequency_ghz for band in bands]}
     frequencies = by_count.get(len(paths), [None] * len(paths))
-    nside = acquisition.sky_space.nside
+    nside = acquisition.instrument.detail_nside
     return [
         qubicml.read_sky(path, nside, unit, nu) for path, nu in zip(paths, frequencies, strict=True)
     ]

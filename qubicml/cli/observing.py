@@ -21,13 +21,34 @@ if TYPE_CHECKING:
     from qubicml import Acquisition
 
 
+def _is_qubicsofts(settings_file: Path) -> bool:
+    return settings_file.suffix.lower() == ".dict"
+
+
 def _acquisition(
     settings_file: Path, pointing: Path | None, calibration: Path | None
 ) -> "Acquisition":
+    """As the settings state it, but that a map's slope in frequency is not assumed away."""
     settings = qubicml.read_settings(settings_file, calibration)
+    if _is_qubicsofts(settings_file) or "spectrum" not in settings.instrument.model_fields_set:
+        free = settings.replace(instrument={"spectrum": "free"})
+        settings = free if free.instrument.has_slopes else settings
     return qubicml.Acquisition(
         settings, qubicml.read_pointing(pointing, settings) if pointing else None
     )
+
+
+def _model_of_timelines(stated: "Acquisition", tod: Path) -> "Acquisition":
+    """That for a real sky, but with no orders of peaks that the timelines plainly lack."""
+    from qubicml.data.importing import read_samples
+    from qubicml.mapmaking.peak_orders import fewest_orders
+
+    model = qubicml.model_for_real_sky(stated)
+    chosen = model.settings.instrument
+    if "kmax" in stated.settings.instrument.model_fields_set:
+        return model
+    kmax = fewest_orders(model, lambda rows: read_samples(tod, model, rows))
+    return model if kmax == chosen.kmax else qubicml.model_for_real_sky(stated, kmax)
 
 
 def _report(output: Path, acquisition: "Acquisition", count: int = 0) -> None:
@@ -41,6 +62,7 @@ def _report(output: Path, acquisition: "Acquisition", count: int = 0) -> None:
     print(
         f"{output}: {planes} × {detectors} detectors, {samples} samples at {rate:.6g} Hz{flagged}"
     )
+    print(f"model: {acquisition.describe()}")
 
 
 def simulate(
@@ -78,12 +100,13 @@ def simulate(
         qubicml.set_device(device)
         acquisition = _acquisition(settings, pointing, calibration)
         stage("sky")
+        truth = acquisition.truth
         if sky:
-            skies: Any = read_skies(sky, acquisition, unit)
+            skies: Any = read_skies(sky, truth, unit)
         else:
-            nside, frequencies = acquisition.sky_space.nside, acquisition.instrument.frequencies
+            nside, frequencies = truth.sky_space.nside, truth.instrument.frequencies
             chosen = acquisition.settings.noise.seed if seed is None else seed
-            widths = [sub_band.width for sub_band in acquisition.instrument.sub_bands]
+            widths = [sub_band.width for sub_band in truth.instrument.sub_bands]
             stream = None if chosen is None else [chosen, 1]
             skies = qubicml.simulate_sky(
                 nside, frequencies, r, pysm or True, stream, bandwidths=widths
@@ -121,6 +144,8 @@ def import_(
         with stages(3) as stage:
             stage("scan")
             acquisition = _acquisition(settings, pointing, calibration)
+            if not _is_qubicsofts(settings):
+                acquisition = _model_of_timelines(acquisition, tod)
             stage("timelines")
             flagged = qubicml.import_to_file(
                 output, tod, acquisition, memory_gib=memory, overwrite=overwrite

@@ -1,6 +1,7 @@
 """What observation and network files share: a format version, and the acquisition."""
 
 import io
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -116,8 +117,11 @@ def flags_in(file: h5py.File, shape: tuple[int, ...]) -> h5py.Dataset:
 
 def read_acquisition(file: h5py.File, samples: slice = slice(None)) -> Acquisition:
     arrays = {name: dataset[samples] for name, dataset in file["pointing"].items()}
+    sections = json.loads(file["settings"][()])
+    # Release 0.2.0 interpolated Q and U without turning them, and its files do not say so.
+    sections["sky"].setdefault("transport", sections["sky"]["projection"] == "nearest")
     return Acquisition(
-        Settings.model_validate_json(file["settings"][()]),
+        Settings.model_validate(sections),
         Pointing(**arrays, **file["pointing"].attrs),
         Hardware.model_validate_json(file["hardware"][()]),
     )

@@ -42,6 +42,20 @@ def _opened(path: str | PathLike) -> Iterator[tuple[Any, Any]]:
             yield file["tod"], file.get("flags")
 
 
+def read_samples(path: str | PathLike, acquisition: Acquisition, rows: NDArray) -> NDArray:
+    """Every detector's readings at some rising `rows` of the file, with NaN where flagged."""
+    shape = recorded_shape(acquisition)
+    with _opened(path) as arrays:
+        parts = []
+        for own in np.split(rows, np.flatnonzero(np.diff(rows // CHUNK[-1])) + 1):
+            tod, flags = read_span(*arrays, shape, own[0], own[-1] + 1)
+            valid = survey_samples(tod, flags)[0]
+            parts.append(
+                (tod if valid is None else np.where(valid, tod, np.nan))[..., own - own[0]]
+            )
+    return np.concatenate(parts, -1)
+
+
 def import_timelines(path: str | PathLike, acquisition: Acquisition) -> Observation:
     """An observation from timelines in W: `.npy`, or HDF5 with `tod` and optional `flags`."""
     shape = recorded_shape(acquisition)

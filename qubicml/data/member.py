@@ -111,6 +111,8 @@ class Outline(NamedTuple):
         settings, bands = acquisition.settings, acquisition.map_bands()
         maps = {f"sky.{x}": getattr(settings.sky, x) for x in MAP_KEYS["sky"]}
         maps |= {f"instrument.{x}": getattr(settings.instrument, x) for x in MAP_KEYS["instrument"]}
+        maps["detail's nside"] = acquisition.instrument.detail_nside
+        maps["having a free slope"] = settings.instrument.has_slopes
         maps["frequency in GHz"] = [band.frequency_ghz for band in bands]
         maps["resolution in degrees"] = [band.fwhm_deg for band in bands]
         lag = acquisition.constants["tau"].max() / pointing.period
@@ -127,7 +129,7 @@ class Outline(NamedTuple):
 
 
 MAP_KEYS = {
-    "sky": ("nside", "stokes", "projection", "temperature_k"),
+    "sky": ("nside", "stokes", "projection", "temperature_k", "continuous"),
     "instrument": ("type", "maps"),
 }
 

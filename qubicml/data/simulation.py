@@ -1,12 +1,15 @@
 """Observing a sky."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
+from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
 
 from operators.core.spaces import SkySpace
+from operators.instrument.interpolation import SmoothInterpolation
 from operators.instrument.smoothing import PeakGaussian
 from qubicml.data.faults import Faults
 from qubicml.data.noise import NoiseModel, stated_noise
@@ -14,7 +17,7 @@ from qubicml.data.observation import Observation
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import require_room_for_skies
-from qubicml.units import missing
+from qubicml.units import missing, nan_where_masked
 
 
 def observe(
@@ -27,9 +30,11 @@ def observe(
     """d = H G s + n, for a sky in µK_CMB, Galactic and RING.
 
     `sky` is (stokes, pixel), or (band, stokes, pixel) with one sky for all bands, each map or each
-    sub-band. `presmoothed` says that it already holds the peak's Gaussian G.
+    sub-band. `presmoothed` says that it already holds the peak's Gaussian G. H and the sky's nside
+    and sub-bands are those of `acquisition.truth`.
     """
-    tod = signal(acquisition, sub_band_skies(acquisition, sky, presmoothed))
+    truth = acquisition.truth
+    tod = signal(truth, sub_band_skies(truth, sky, presmoothed))
     if (seed := noise_seed(acquisition, noiseless, seed)) is not None:
         tod += NoiseModel.of(acquisition).draw(acquisition, seed)
         faults = Faults(acquisition, seed)
@@ -49,6 +54,7 @@ def noise_seed(acquisition: Acquisition, noiseless: bool, seed: int | None) -> i
 
 def signal(acquisition: Acquisition, skies: NDArray) -> NDArray:
     """H s in float32, for the result of `sub_band_skies`."""
+    skies = on_grid(acquisition, skies)
     seen = skies[..., acquisition.table.pixels]
     if holes := np.count_nonzero(np.isnan(seen).any((0, 1))):
         raise InputError(
@@ -59,11 +65,42 @@ def signal(acquisition: Acquisition, skies: NDArray) -> NDArray:
     return timelines.float().numpy().reshape(acquisition.tod_shape)
 
 
+def nside_of(skies: NDArray) -> int:
+    return math.isqrt(skies.shape[-1] // 12)
+
+
+def on_grid(acquisition: Acquisition, skies: NDArray) -> NDArray:
+    """Skies at the nside that the peaks read. Coarser ones are interpolated where they are seen."""
+    nside, grid = nside_of(skies), acquisition.sub_band_space
+    if nside == grid.nside:
+        return skies
+    table = acquisition.table
+    pixels = np.unique(table.nested(table.pixels) // (grid.nside // nside) ** 2)
+    finer = SmoothInterpolation(grid.replace(nside=nside, bands=len(skies)), grid.nside, pixels)
+    whole = np.zeros((*skies.shape[:2], 12 * grid.nside**2), np.float32)
+    whole[..., finer.output_space.pixel_numbers] = finer(skies.astype(np.float32))
+    return whole
+
+
+def pixel_averages(skies: NDArray, nside: int) -> NDArray:
+    """Whole RING skies (..., pixel), averaged over the pixels of an nside that is no finer."""
+    if (finer := nside_of(skies)) == nside:
+        return skies
+    nested = Healpix_Base(nside, "NEST").ring2nest(np.arange(12 * nside**2))
+    count, to_ring = (finer // nside) ** 2, Healpix_Base(finer, "NEST").nest2ring
+    return sum(skies[..., to_ring(nested * count + child)] for child in range(count)) / count
+
+
 def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:
-    """What each sub-band sees, as (sub-band, stokes, pixel), NaN where the sky has no value."""
+    """What each sub-band sees, as (sub-band, stokes, pixel), NaN where the sky has no value.
+
+    For a continuous model the sky may have any nside from the maps' to the grid's, and keeps it.
+    """
     space, count = acquisition.sky_space, len(acquisition.instrument.sub_bands)
+    skies = np.array(nan_where_masked(sky), dtype=float, ndmin=3)
+    if (nside := nside_of(skies)).bit_count() == 1:
+        space = space.replace(nside=min(max(nside, space.nside), acquisition.sub_band_space.nside))
     require_room_for_skies(space.nside, count)
-    skies = np.array(sky, dtype=float, ndmin=3)
     skies = skies[:, :1] if space.stokes == "I" and skies.shape[1] == 3 else skies
     allowed = sorted({1, space.bands or 1, count})
     if skies.shape[1:] != space.shape[-2:] or len(skies) not in allowed:
@@ -76,13 +113,11 @@ def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False
         skies = np.array(
             [np.tensordot(row[row != 0], skies[row != 0], 1) for row in acquisition.sub_band_mixing]
         )
-    skies = skies.repeat(count // len(skies), axis=0)
-    instrument = acquisition.instrument
-    return (
-        skies
-        if presmoothed
-        else smooth(skies, space.nside, instrument.peak_fwhm(instrument.frequencies))
-    )
+    skies = skies if len(skies) == count else skies.repeat(count, axis=0)
+    widths = acquisition.instrument.peak_fwhm(acquisition.instrument.frequencies)
+    for one, fwhm in () if presmoothed else zip(skies, widths, strict=True):
+        one[:] = smooth(one[None], space.nside, fwhm)[0]
+    return skies
 
 
 def smooth(skies: NDArray, nside: int, fwhm: Any) -> NDArray:
@@ -101,8 +136,13 @@ def smooth(skies: NDArray, nside: int, fwhm: Any) -> NDArray:
     return smoothed + mean
 
 
+def maps_of(acquisition: Acquisition, skies: NDArray, nside: int | None = None) -> NDArray:
+    """The result of `sub_band_skies`, weighted into maps and averaged over their pixels."""
+    weighted = np.tensordot(acquisition.sub_band_shares, skies, 1)
+    return pixel_averages(weighted, nside or acquisition.sky_space.nside)
+
+
 def expected_maps(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:
-    """What reconstruction aims at: the sub-bands' skies, weighted into (map, stokes, pixel)."""
-    return np.tensordot(
-        acquisition.sub_band_shares, sub_band_skies(acquisition, sky, presmoothed), 1
-    )
+    """What reconstruction aims at, as (map, stokes, pixel), for a sky as `observe` takes it."""
+    truth = acquisition.truth
+    return maps_of(truth, sub_band_skies(truth, sky, presmoothed), acquisition.sky_space.nside)

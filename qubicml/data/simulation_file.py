@@ -38,12 +38,13 @@ def observe_to_file(
     The file states the instrument that is `claimed`, if that is not the true one.
     """
     ranks = world()
-    given = None if ranks.rank else sub_band_skies(acquisition, sky, presmoothed)
+    given = None if ranks.rank else sub_band_skies(acquisition.truth, sky, presmoothed)
     pointing, skies = ranks.from_leader((acquisition.pointing, given))
     acquisition = acquisition.with_pointing(pointing) if ranks.rank else acquisition
     noise = NoiseModel.of(acquisition)
-    spans = ranks.on_leader(lambda: _spans(acquisition, noise, memory_gib, ranks.size))
-    parts = _signals(acquisition, skies, spans, ranks)
+    truth = acquisition.truth
+    spans = ranks.on_leader(lambda: _spans(truth, noise, memory_gib, ranks.size))
+    parts = _signals(truth, skies, spans, ranks)
     if ranks.rank:
         list(parts)
     else:

@@ -19,6 +19,10 @@ from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.maps import Maps
 from qubicml.units import UNSEEN
 
+ASTROMETRY = {
+    "full": "astrometry: of the true sky",
+    "qubicsoft": "astrometry: about 0.2 deg off the true sky",
+}
 FORMAT, VERSION = "qubicml maps", 1
 
 
@@ -132,6 +136,7 @@ def _table(maps: Maps, band: int) -> fits.BinTableHDU:
         TO_MJYSR=(about.to_mjy_sr, "uK_CMB to MJy/sr, for a flat spectrum"),
         TO_UKRJ=(about.to_uk_rj, "uK_CMB to uK_RJ, for a flat spectrum"),
         METHOD=maps.method,
+        ASTROM=(maps.astrometry, ASTROMETRY[maps.astrometry]),
         STATUS=str(maps.status),
         CHI2=(maps.chi_squared_of(band), "reduced chi-squared of its timelines"),
         PASSES=(maps.passes, "passes over the samples for the map"),

@@ -168,7 +168,10 @@ def settings_from_dict(given: dict[str, Any]) -> Settings:
     sections: dict[str, dict[str, Any]] = {
         "instrument": {"spectrum": "flat"},
         "calibration": {"peaks_nside": values.get("nside", 256), "peaks_hold_secondary_beam": True},
-        "sky": {"projection": "bilinear" if values.get("interp_projection") else "nearest"},
+        "sky": {
+            "projection": "bilinear" if values.get("interp_projection") else "nearest",
+            "transport": not values.get("interp_projection"),
+        },
         "scan": {
             "kind": kind,
             "astrometry": "qubicsoft",

@@ -14,13 +14,14 @@ from torch import Tensor
 from inverses.fitting.chain import as_chain
 from inverses.fitting.chunks import Measured, PerChunk
 from inverses.fitting.layout import Layout
+from inverses.solvers.continuous import is_continuous
 from operators.core.base import Operator
 from operators.core.sequential import Sequential
 from operators.instrument.regrouping import SubBands
 from qubicml.data.chunk import Chunk
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import Member, digest
-from qubicml.data.simulation import sub_band_skies
+from qubicml.data.simulation import nside_of, on_grid, sub_band_skies
 from qubicml.errors import InputError
 from qubicml.fitting.parameters import detectors_of
 from qubicml.instrument.acquisition import Acquisition
@@ -72,7 +73,10 @@ class Campaign:
         if self.chain is None:
             return acquisition.operator()
         chain = self.chain if isinstance(self.chain, Operator) else self.chain(acquisition)
-        spaces = acquisition.sky_space, acquisition.timeline_space
+        spaces = (
+            acquisition.sky_basis.unknowns if acquisition.sky_basis else acquisition.sky_space,
+            acquisition.timeline_space,
+        )
         if not isinstance(chain, Operator) or (chain.input_space, chain.output_space) != spaces:
             raise InputError(f"the chain must be an operator from {spaces[0]} to {spaces[1]}")
         return as_chain(chain)
@@ -116,10 +120,12 @@ class Campaign:
     def clear_of(self, sky: "KnownSky", moving: bool) -> Callable[[Chunk], NDArray]:
         """A mask of the samples that read no hole in the sky, nor may come to if peaks move."""
         holes = sky.holes.copy()
-        if moving:
-            grid = Healpix_Base(self.acquisition.sky_space.nside, "RING")
+        grid, fine = Healpix_Base(nside_of(holes), "RING"), self.acquisition.sub_band_space.nside
+        for _ in range(moving + 2 * (fine > grid.nside())):  # interpolation reaches two pixels
             around = grid.neighbors(np.flatnonzero(holes))
             holes[around[around >= 0]] = True
+        if fine > grid.nside():
+            holes = holes[grid.vec2pix(Healpix_Base(fine, "RING").pix2vec(np.arange(12 * fine**2)))]
 
         def mask(chunk: Chunk) -> NDArray:
             acquisition = chunk.acquisition
@@ -166,7 +172,9 @@ class KnownSky:
     def under(self, chain: Sequential, acquisition: Acquisition) -> tuple[Sequential, Tensor]:
         """The chain and its input: each sub-band's own sky, unless an operator needs the maps."""
         skies = self._seen_by(acquisition)[0]
-        if type(chain[0]) is SubBands and chain[0].output_space == acquisition.sub_band_space:
+        if is_continuous(chain):
+            chain, skies = chain["U":], torch.from_numpy(on_grid(acquisition, skies.numpy()))
+        elif type(chain[0]) is SubBands and chain[0].output_space == acquisition.sub_band_space:
             chain = chain[1:]
         elif acquisition.sky_space.bands:
             skies = torch.tensordot(torch.from_numpy(acquisition.sub_band_shares).float(), skies, 1)

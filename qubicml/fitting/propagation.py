@@ -84,7 +84,9 @@ class MapErrors:
         limit = np.abs(self.maps.sky_seen * equations.patch.numpy()[:, None]).max()
         seen = self.maps.sky_seen.clip(-limit, limit)
         seen = seen * _signal_fraction(self.maps) if fit.rough.any() else seen
-        self._sky = sky = torch.from_numpy(seen).float().reshape(equations.space.shape)
+        self._sky = sky = equations.from_maps(
+            torch.from_numpy(seen).float().reshape(equations.map_space.shape)
+        )
 
         @torch.no_grad()
         def jacobian(term: Any) -> Jacobian:

@@ -15,6 +15,7 @@ from operators.core.sequential import Sequential
 from operators.core.spaces import SkySpace, TimelineSpace
 from operators.instrument import scalings
 from operators.instrument.bolometer import Bolometer
+from operators.instrument.continuous_sky import ContinuousSky, SkyBasis
 from operators.instrument.derivatives import Optics
 from operators.instrument.peak_table import MergedRuns, PeakTable
 from operators.instrument.polarisation import HalfWavePlate, Polariser
@@ -33,6 +34,7 @@ from qubicml.instrument.optics import (
     trace_optics,
 )
 from qubicml.instrument.pointing import Pointing
+from qubicml.instrument.sky_model import sky_basis
 from qubicml.memory import Needs, available
 from qubicml.settings import Settings
 
@@ -46,6 +48,17 @@ class Acquisition:
         self.settings = settings
         self.instrument = Instrument(settings, hardware or load_hardware(settings))
         self.constants = Constants(self.instrument, settings.constants)
+        chosen = settings.instrument
+        banded = chosen.type != "single"
+        self.sky_space = SkySpace(
+            nside=settings.sky.nside,
+            stokes=settings.sky.stokes,
+            bands=chosen.maps if banded else None,
+        )
+        self.sub_band_space = self.sky_space.replace(
+            nside=self.instrument.grid_nside, bands=chosen.sub_bands if banded else None
+        )
+
         if pointing is None:
             from qubicml.instrument.scans import make_pointing, samples_in
 
@@ -56,15 +69,6 @@ class Acquisition:
         self._acceptance: NDArray | None = None
         self._table: PeakTable | None = None
         self._merged: MergedRuns | None = None
-
-        chosen = settings.instrument
-        banded = chosen.type != "single"
-        self.sky_space = SkySpace(
-            nside=settings.sky.nside,
-            stokes=settings.sky.stokes,
-            bands=chosen.maps if banded else None,
-        )
-        self.sub_band_space = self.sky_space.replace(bands=chosen.sub_bands if banded else None)
 
     @property
     def tod_shape(self) -> tuple[int, int, int]:
@@ -99,8 +103,53 @@ class Acquisition:
             changed._table = changed._merged = None
         return changed
 
+    @property
+    def truth(self) -> "Acquisition":
+        """What a simulation observes with: this model, made as fine as the settings' `truth` says.
+
+        Its sky is one of pixels, which for a continuous model are by default those of the grid.
+        """
+        truth, chosen = self.settings.truth, self.settings.instrument
+        if truth == type(truth)() and not self.settings.sky.continuous:
+            return self
+        instrument: dict[str, Any] = {}
+        if truth.sub_bands:
+            kind = "MB" if chosen.type == "single" else chosen.type
+            instrument |= {"type": kind, "sub_bands": truth.sub_bands}
+        if truth.kmax is not None:
+            instrument |= {"kmax": truth.kmax, "peak_fraction": 1}
+        sky = {"continuous": False, "detail_nside": None, "grid_nside": None}
+        settings = self.settings.replace(
+            instrument=instrument,
+            sky=sky | {"nside": truth.nside or self.instrument.grid_nside},
+            truth=dict.fromkeys(type(truth).model_fields),
+        )
+        return Acquisition(settings, self.pointing, self.instrument.hardware)
+
+    def describe(self) -> str:
+        """The model, in a line."""
+        chosen, instrument = self.settings.instrument, self.instrument
+        sky = f"a sky of pixels at nside {instrument.grid_nside}"
+        if self.settings.sky.continuous:
+            sky = (
+                f"a continuous sky with detail to nside {instrument.detail_nside}, "
+                f"read at nside {instrument.grid_nside}"
+            )
+        astrometry = "full astrometry"
+        if self.pointing.astrometry == "qubicsoft":
+            astrometry = "qubicsoft's astrometry, which puts a true sky about 0.2° off"
+        bands = "one frequency" if chosen.type == "single" else f"{chosen.sub_bands} sub-bands"
+        return (
+            f"{sky}; {bands}{' with a free slope' * chosen.has_slopes}; "
+            f"{instrument.peak_numbers.shape[-1]} peaks; {astrometry}"
+        )
+
     def _needs(self, samples: int) -> Needs:
-        return Needs.of(self.settings, samples, *self.instrument.peaks.weight.shape[1:])
+        instrument = self.instrument
+        needs = Needs.of(self.settings, samples, *instrument.peaks.weight.shape[1:])
+        if not self.sky_basis:
+            return needs
+        return needs.with_finer_sky(self.sky_basis.unknowns.size, self.sub_band_space.size)
 
     @property
     def needs(self) -> Needs:
@@ -126,13 +175,14 @@ class Acquisition:
         if self._table is None:
             self.needs.samples_within(available(), len(self.pointing))
             self._table = PeakTable(
-                self.settings.sky.nside,
+                self.instrument.grid_nside,
                 self.optics.rotations,
                 self.optics.directions,
                 self.optics.axes,
                 self.pointing.velocity,
                 bilinear=self.settings.sky.projection == "bilinear",
                 merged=self._merged,
+                transport=self.settings.sky.transport and self.settings.sky.stokes != "I",
             )
         return self._table
 
@@ -140,6 +190,7 @@ class Acquisition:
         """A new chain H = B I D L Hw P F A T U, from µK_CMB to W.
 
         With sub-bands, S comes first and spreads the maps over them, and Sum adds them up before B.
+        With a `sky_basis`, the chain starts from its unknowns, with C.
         """
         instrument, settings, pointing = self.instrument, self.settings, self.pointing
         hardware, banded = instrument.hardware, self.sky_space.bands is not None
@@ -156,8 +207,10 @@ class Acquisition:
         def each(quantity: Callable[[SubBand], Any]) -> NDArray:
             return by_band(np.array([quantity(sub_band) for sub_band in instrument.sub_bands]))
 
+        if self.sky_basis:
+            chain.append(ContinuousSky(self.sky_basis, self.table.pixels, self.table.taps > 1))
         if banded:
-            add(SubBands, self.sub_band_mixing)
+            add(SubBands, self.field_mixing)
         add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
         add(scalings.Atmosphere, settings.sky.atmosphere_transmission)
         add(
@@ -237,6 +290,22 @@ class Acquisition:
             [np.gradient(np.eye(chosen.maps)[run], centres[run], axis=0) for run in runs]
         )
         return own + (frequencies - own @ centres)[:, None] * (own @ slopes)
+
+    @cached_property
+    def field_mixing(self) -> NDArray:
+        """`sub_band_mixing`, with a column after each map for its slope if it has one."""
+        own, frequencies = self.sub_band_mixing, self.instrument.frequencies
+        if not self.settings.instrument.has_slopes:
+            return own
+        offsets = frequencies[:, None] / (self.sub_band_shares @ frequencies) - 1
+        return np.stack([own, own * offsets], -1).reshape(len(own), -1)
+
+    @cached_property
+    def sky_basis(self) -> SkyBasis | None:
+        """The unknowns of a sky that is continuous or has slopes; None if they are the maps."""
+        if not (self.settings.sky.continuous or self.settings.instrument.has_slopes):
+            return None
+        return sky_basis(self.instrument, self.sky_space, self.map_bands())
 
     def map_bands(self) -> list[MapBand]:
         """The frequency, resolution and unit conversions of each map."""

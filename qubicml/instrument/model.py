@@ -12,9 +12,11 @@ from qubicml.instrument.bands import SubBand, cut_bands
 from qubicml.instrument.beams import FWHM_PER_SIGMA
 from qubicml.instrument.hardware import Hardware, MeasuredPeaks
 from qubicml.memory import PEAK_BYTES, require_memory
-from qubicml.settings import Settings
+from qubicml.settings import MAX_NSIDE, Settings
 
 PEAK_FWHM_DEG = {"FI": 0.39268176, "TD": 0.93}
+# By default, a continuous sky has detail down to pixels of at most this share of a peak's width.
+DETAIL_PER_FWHM = 1.0
 # How far a sub-band may lie from a frequency of a synthesised-beam file, which gives whole GHz.
 PEAK_FILE_SLACK_GHZ = 1.5
 
@@ -53,6 +55,8 @@ class Instrument:
         self.hardware = hardware
         self.sub_bands = cut_bands(settings.instrument)
         self.frequencies = np.array([sub_band.frequency for sub_band in self.sub_bands])
+        #: The nside to which the sky has detail, and that of the pixels which the peaks read.
+        self.detail_nside, self.grid_nside = self._resolutions()
         places = np.array(hardware.detectors.centres_m)
         if focal_length is None:
             focal_length = np.full(len(places), settings.instrument.focal_length_m)
@@ -65,6 +69,17 @@ class Instrument:
 
     def __len__(self) -> int:
         return len(self.detector_centres)
+
+    def _resolutions(self) -> tuple[int, int]:
+        sky = self.settings.sky
+        if not sky.continuous:
+            return sky.nside, sky.nside
+        needed = np.sqrt(np.pi / 3) / (DETAIL_PER_FWHM * self.peak_fwhm(self.frequencies.max()))
+        detail = min(
+            2 ** int(np.ceil(np.log2(max(needed, sky.nside)))), sky.grid_nside or MAX_NSIDE
+        )
+        detail = sky.detail_nside or detail
+        return detail, sky.grid_nside or min(2 * detail, MAX_NSIDE)
 
     def for_each_detector(self, values: float | tuple[float, ...], name: str) -> NDArray:
         if np.size(values) not in (1, len(self)):
@@ -147,7 +162,7 @@ class Instrument:
         theta = np.arcsin(np.minimum(np.abs(places), 1))
         profile = np.where(np.abs(places) < 1, self.hardware.beam(theta, frequency), 0)
         peak_area = 2 * np.pi * (self.peak_fwhm(frequency) / FWHM_PER_SIGMA) ** 2
-        pixel_area = np.pi / (3 * self.settings.sky.nside**2)
+        pixel_area = np.pi / (3 * self.grid_nside**2)
         return np.array([theta, np.angle(places), profile * horns.count * peak_area / pixel_area])
 
     def _measured_peaks(self, measured: MeasuredPeaks, frequency: float) -> NDArray:
@@ -159,5 +174,5 @@ class Instrument:
         peaks = np.array([measured.theta[row], measured.phi[row], measured.weight[row]])
         if peaks.shape[1] != len(self):
             raise InputError(f"the peaks' file has {peaks.shape[1]} detectors, not {len(self)}")
-        peaks[2] *= (self.settings.sky.nside / self.settings.calibration.peaks_nside) ** 2
+        peaks[2] *= (self.grid_nside / self.settings.calibration.peaks_nside) ** 2
         return peaks

@@ -127,7 +127,7 @@ def _examined(
     absorbed = (equations.valid_samples / max(equations.degrees_of_freedom, 1)) ** 0.5
 
     def examine(chunk: Chunk) -> tuple[NoiseModel, list[ScanRepair]]:
-        observe, known = chain_of(chunk, chain)[0] @ equations.embedding, stated[chunk.member]
+        observe, known = chain_of(chunk, chain)[0] @ equations.chain_embedding, stated[chunk.member]
         if cleans:
             found = ChunkCleaning(chunk, skies.signals(observe, chunk), known, absorbed, final)
             return found.noise, found.repairs

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from inverses.solvers.continuous import equations_of, is_continuous, term_of
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.map_term import MapTerm
 from inverses.solvers.normal import Prior
@@ -35,7 +36,7 @@ def _term_of(chunk: Chunk, chain: Chain) -> MapTerm | None:
         return None
     chain, acquisition = chain_of(chunk, chain)
     weights, within = chunk.weights(acquisition, valid), (chunk.span.first, chunk.source.samples)
-    return MapTerm(
+    return term_of(
         chain, weights, acquisition.pointing.period, within, chunk.span.start - chunk.span.first
     )
 
@@ -59,4 +60,9 @@ def map_equations(
     terms: list = [partial(_term_of, chunk, chain) for chunk in dataset.chunks]
     terms = list(map(cache, terms)) if keep and dataset.resident else terms
     chunks = Chunks(terms, dataset.ranks if dataset.ranks.size > 1 else None)
-    return MapEquations(chunks, prior=prior, precision=precision, pixels=pixels, stored=stored)
+    continuous = bool(dataset.acquisition.sky_basis)
+    if continuous and chain is not None:
+        continuous = is_continuous(
+            chain if isinstance(chain, Operator) else chain(dataset.acquisition)
+        )
+    return equations_of(chunks, None, prior, precision, pixels, stored, continuous=continuous)

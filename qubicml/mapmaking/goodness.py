@@ -36,11 +36,18 @@ class ChiSquared:
     sums: list[NDArray]
     freedom: list[NDArray]
     samples: list[NDArray]
+    #: What the sky's model may add to a reduced χ² that fits. The maps' σ then holds it.
+    model_error: float = 0.0
 
     def of_planes(self, planes: Any) -> float:
         """The reduced χ² of some focal planes."""
         total, freedom = (sum(x[planes].sum() for x in xs) for xs in (self.sums, self.freedom))
         return float(total / max(freedom, 1))
+
+    def added_variance(self, groups: int) -> NDArray:
+        """For each group of maps, the factor by which the sky's model raises their variance."""
+        found = [self.of_planes(slice(group, None, groups)) for group in range(groups)]
+        return np.clip(found, 1, 1 + self.model_error)
 
     @property
     def reduced(self) -> float:
@@ -67,7 +74,9 @@ class ChiSquared:
         They are judged against their samples, since how the unknowns fall to each is approximate.
         """
         excess = {
-            name: (sums.sum(1) / n.sum(1).clip(1) / allowed_chi_squared(n.sum(1))).max()
+            name: (
+                sums.sum(1) / n.sum(1).clip(1) / (allowed_chi_squared(n.sum(1)) + self.model_error)
+            ).max()
             for name, sums, n in zip(self.files, self.sums, self.samples, strict=True)
         }
         return sorted((name for name in excess if excess[name] > 1), key=lambda x: -excess[x])
@@ -91,7 +100,9 @@ class ChiSquared:
             (self.freedom, other.freedom),
             (self.samples, other.samples),
         )
-        return ChiSquared(self.files, *(list(map(np.add, *pair)) for pair in pairs))
+        return ChiSquared(
+            self.files, *(list(map(np.add, *pair)) for pair in pairs), self.model_error
+        )  # type: ignore[call-arg,arg-type]
 
 
 def measure_chi_squared(

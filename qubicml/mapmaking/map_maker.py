@@ -251,6 +251,8 @@ class MapMaker:
 
     def _pcg_preconditioner(self, method: Method) -> tuple[LinearMap, int]:
         """And the passes that a step takes with it."""
+        if method == "pcg" and self.equations.map_space is not self.equations.space:
+            return self.unmixing.preconditioner, 1  # a hit map says nothing of detail and slopes
         if method == "pcg":
             return InverseCoverage(self.equations), 1
         if self.unmixing.shrinks:
@@ -385,7 +387,7 @@ class MapMaker:
         bands, noisy = self.acquisition.map_bands(), self.dataset.noisy
         label = f"network, {self.form}" if method == "network" else "pcg"
         transfer = self.transfer if method == "network" and self.unmixing.shrinks else None
-        results = []
+        results, model_error = [], self.acquisition.settings.sky.model_error
         for member, dataset in enumerate(datasets):
             names = [one.name for one in dataset.members]
             maps, *others = (
@@ -393,7 +395,7 @@ class MapMaker:
                     solutions[member],
                     system,
                     noise,
-                    replace(fits[member], files=names),
+                    replace(fits[member], files=names, model_error=model_error),
                     bands,
                     noisy,
                 )
@@ -404,7 +406,15 @@ class MapMaker:
                 for x, system in zip([maps, *others], systems, strict=True)
             )
             pairs = {x: Split(*others[2 * n : 2 * n + 2]) for n, x in enumerate(splits)}
-            results.append(replace(maps, method=label, transfer=transfer, splits=pairs))
+            results.append(
+                replace(
+                    maps,
+                    method=label,
+                    astrometry=dataset.acquisition.pointing.astrometry,
+                    transfer=transfer,
+                    splits=pairs,
+                )
+            )
         return results
 
     def equations_of_halves(self, split: str, keep: bool = True) -> list[Any]:

@@ -49,6 +49,8 @@ class Maps:
     #: Of the timelines about the unbiased map.
     chi_squared: ChiSquared
     transfer: TransferFunction | None = None
+    #: Of the first observation: "qubicsoft" puts a true sky about 0.2° off.
+    astrometry: str = "full"
     splits: dict[str, "Split"] = field(default_factory=dict)
     #: What the cleaning cut from the timelines, or marginalised.
     cuts: Cuts = field(default_factory=Cuts)
@@ -75,7 +77,9 @@ class Maps:
             sky_seen=equations.by_map(solution.sky).numpy(),
             solved_seen=equations.solved.numpy(),
             coverage_seen=equations.coverage,
-            covariance_seen=covariance.blocks.numpy() * noisy,
+            covariance_seen=covariance.blocks.numpy()
+            * noisy
+            * chi_squared.added_variance(equations.groups)[:, None, None, None],
             noise_passes=covariance.passes,
             chi_squared=chi_squared,
         )

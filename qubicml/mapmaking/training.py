@@ -15,7 +15,7 @@ from operators.core.harmonics import Harmonics
 from qubicml.data.dataset import Dataset
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation
-from qubicml.data.simulation import signal, sub_band_skies
+from qubicml.data.simulation import maps_of, signal, sub_band_skies
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.mapmaking.equations import Chain
 from qubicml.sky.fields import gaussian_sky, power_law
@@ -57,7 +57,9 @@ def probe(dataset: Dataset, equations: MapEquations) -> Data:
     harmonics, generator = Harmonics(equations.space), np.random.default_rng(TRAINING_STREAM)
     spectra = np.outer([2000, 0.5, 0.05, 0], power_law(harmonics.lmax, 0))
     sky = gaussian_sky(harmonics, spectra, generator)[: len(equations.space.stokes)]
-    seen = equations.observed(torch.from_numpy(sky).expand(equations.space.shape))
+    seen = equations.observed(
+        equations.from_maps(torch.from_numpy(sky).expand(equations.map_space.shape))
+    )
     return with_noise(dataset, seen if callable(seen) else lambda _: seen, generator)
 
 
@@ -71,9 +73,9 @@ def training_examples(
     acquisition = dataset.acquisition
     for generator in np.random.default_rng(seed).spawn(count):
         frequencies = acquisition.instrument.frequencies
-        sky = simulate_sky(acquisition.sky_space.nside, frequencies, seed=generator)
+        sky = simulate_sky(acquisition.instrument.detail_nside, frequencies, seed=generator)
         seen = sub_band_skies(acquisition, sky)
-        maps = np.tensordot(acquisition.sub_band_shares, seen, 1)
+        maps = maps_of(acquisition, seen)
 
         def through_chain(number: int, maps: NDArray = maps) -> Tensor:
             own = (

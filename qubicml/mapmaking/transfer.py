@@ -49,7 +49,9 @@ def measure_transfer(equations: MapEquations, method: Callable[[Data], Tensor]) 
     values = np.zeros((stokes, len(edges) - 1))
     for row, only in enumerate(np.eye(stokes)):
         sky = harmonics.synthesise(white * only[:, None])
-        timelines = equations.observed(torch.from_numpy(sky).expand(equations.space.shape))
+        timelines = equations.observed(
+            equations.from_maps(torch.from_numpy(sky).expand(equations.map_space.shape))
+        )
         kept, given = np.zeros((2, harmonics.lmax + 1))
         for output, window in zip(equations.by_map(method(timelines)).numpy(), taper, strict=True):
             before, after = harmonics.analyse(sky * window), harmonics.analyse(output * window)

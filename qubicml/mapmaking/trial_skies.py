@@ -53,11 +53,11 @@ class TrialSkies:
     def signals(self, observe: Operator, chunk: Chunk) -> Signals:
         """Through the chunk's H, which takes the pixels of the equations."""
 
-        def seen(sky: NDArray | Tensor) -> NDArray:
-            values = torch.as_tensor(sky).float().reshape(self.sky.shape)
-            return observe(values).numpy().reshape(chunk.tod_shape)
+        def seen(sky: NDArray) -> NDArray:
+            maps = torch.from_numpy(sky).reshape(self.equations.map_space.shape)
+            return observe(self.equations.from_maps(maps).float()).numpy().reshape(chunk.tod_shape)
 
-        whole = seen(self.sky)
+        whole = observe(self.sky.float()).numpy().reshape(chunk.tod_shape)
         if any(self.equations.zero_level_lost):
             # Without its monopole the map would leave offsets that the detectors may not have.
             monopole = seen(self.monopole)[..., -1]

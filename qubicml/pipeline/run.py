@@ -247,8 +247,9 @@ class Run:
 
     def noise(self, fingerprint: str) -> None:
         chosen, folder, maker = self.chosen, self.folder, self.maker
-        # A simulated sky is made of pixels already; a real one is averaged over them.
+        # A sky that was simulated at the maps' nside is made of pixels; any other is averaged.
         windowed = self.dataset.members[0].seed is None and not self.simulated
+        windowed |= maker.acquisition.truth.sky_space.nside > maker.acquisition.sky_space.nside
         patch = qubicml.Patch.of(
             maker.acquisition,
             qubicml.read_maps(folder / "maps.fits"),

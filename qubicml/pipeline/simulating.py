@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qubicml.data.simulation import smooth, sub_band_skies
+from qubicml.data.simulation import maps_of, pixel_averages, smooth, sub_band_skies
 from qubicml.data.simulation_file import observe_to_file
 from qubicml.files.healpix_fits import write_skies
 from qubicml.instrument.acquisition import Acquisition
@@ -33,13 +33,14 @@ def simulate(settings: Settings, observation: Path, truth: Path, memory_gib: flo
     The external bands hold their noise, since they stand for another instrument's data.
     """
     run, nside, acquisition = settings.run, settings.sky.nside, Acquisition(settings)
-    own, seed = list(acquisition.instrument.frequencies), [run.seed, SKY]
+    finer = acquisition.truth
+    fine, own, seed = finer.sky_space.nside, list(finer.instrument.frequencies), [run.seed, SKY]
     frequencies = own + [band.frequency_ghz for band in run.external]
-    widths = [band.width for band in acquisition.instrument.sub_bands] + [0] * len(run.external)
+    widths = [band.width for band in finer.instrument.sub_bands] + [0] * len(run.external)
     sky = simulate_sky(
-        nside, frequencies, run.r, run.pysm or True, seed, run.dust_index_scatter, widths
+        fine, frequencies, run.r, run.pysm or True, seed, run.dust_index_scatter, widths
     )
-    seen = sub_band_skies(acquisition, sky[: len(own)])
+    seen = sub_band_skies(finer, sky[: len(own)])
     true = _miscalibrated(acquisition, [run.seed, DETECTORS])
     options: dict[str, Any] = {"memory_gib": memory_gib, "overwrite": True, "claimed": acquisition}
     observe_to_file(observation, true, seen, presmoothed=True, **options)
@@ -47,12 +48,12 @@ def simulate(settings: Settings, observation: Path, truth: Path, memory_gib: flo
         return
 
     def under(fwhm_deg: float, stokes: NDArray) -> NDArray:
-        return smooth(stokes[None], nside, np.radians(fwhm_deg))[0]
+        return pixel_averages(smooth(stokes[None], fine, np.radians(fwhm_deg))[0], nside)
 
-    maps = np.tensordot(acquisition.sub_band_shares, seen, 1)
+    maps = maps_of(finer, seen, nside)
     tables = {f"BAND{number}": band for number, band in enumerate(maps)}
     widest = max(band.fwhm_deg for band in acquisition.map_bands())
-    tables["CMB"] = under(widest, simulate_sky(nside, own[0], run.r, False, seed))
+    tables["CMB"] = under(widest, simulate_sky(fine, own[0], run.r, False, seed))
     generator = np.random.default_rng([run.seed, EXTERNAL])
     for number, (band, stokes) in enumerate(zip(run.external, sky[len(own) :], strict=True)):
         sigma = pixel_noise(band.noise_uk_arcmin, nside)

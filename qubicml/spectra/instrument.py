@@ -17,6 +17,7 @@ from operators.core.base import as_floats
 from operators.core.harmonics import Harmonics
 from operators.core.spaces import SkySpace
 from operators.core.windows import beam_window
+from qubicml.data.simulation import pixel_averages
 from qubicml.errors import InputError
 from qubicml.mapmaking.map_maker import MapMaker
 from qubicml.mapmaking.network import Network
@@ -73,14 +74,19 @@ class InstrumentSource(PatchSource):
     def _observe(self, generator: np.random.Generator) -> tuple[Data, NDArray, NDArray, float]:
         """Noisy timelines, the bands' maps without the instrument's noise, the CMB's a_ℓm and r."""
         patch, own = self.patch, self.patch.own_bands
-        whole = Harmonics(SkySpace(patch.nside))
+        # A continuous model is shown a sky with detail, whose effect on the maps counts as noise.
+        whole = Harmonics(SkySpace(self.acquisition.instrument.detail_nside))
         r, cmb, foregrounds = self.components(whole, generator)
         count, instrument = len(self.acquisition.instrument.sub_bands), self.acquisition.instrument
         widths = np.degrees(instrument.peak_fwhm(instrument.frequencies))
-        beams = [
-            *(beam_window(x, whole.lmax) * patch.pixel_window for x in widths),
-            *patch.beams[own:, 0],
-        ]
+        beams = (
+            [
+                *(beam_window(x, whole.lmax) * patch.pixel_window for x in widths),
+                *patch.beams[own:, 0],
+            ]
+            if whole.nside == patch.nside
+            else self._finer_beams(widths, whole)
+        )
         seen = np.array(
             [
                 sky + whole.synthesise(cmb * beam + whole.analyse(sky) * (beam - 1))
@@ -88,9 +94,20 @@ class InstrumentSource(PatchSource):
             ]
         )
         tod = observe_dataset(self.maker.dataset, seen[:count], generator)
-        maps = np.tensordot(patch.bandpasses, seen[..., patch.pixels], 1)
+        maps = np.tensordot(
+            patch.bandpasses, pixel_averages(seen, patch.nside)[..., patch.pixels], 1
+        )
         maps[own:] += generator.normal(0, patch.sigma[own:])
-        return tod, maps, cmb, r
+        return tod, maps, cmb[:, whole.ell <= patch.harmonics.lmax], r
+
+    def _finer_beams(self, widths: NDArray, whole: Harmonics) -> list[NDArray]:
+        """For smaller pixels than the maps'. Averaging over those gives the rest of the window."""
+        patch = self.patch
+        # The external bands' Gaussians are known by their value at the last multipole.
+        last = patch.harmonics.lmax
+        kept = patch.beams[patch.own_bands :, 0, last] / patch.pixel_window[last]
+        external = np.sqrt(np.log(kept) / np.log(beam_window(1.0, last)[last]))
+        return [whole.window(fwhm) for fwhm in (*widths, *external)]
 
     def one(self, generator: np.random.Generator) -> tuple[NDArray, NDArray]:
         tod, maps, cmb, _ = self._observe(generator)

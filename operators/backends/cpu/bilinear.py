@@ -25,6 +25,7 @@ class Rings(NamedTuple):
     first_longitude: NDArray
     first_pixel: NDArray
     pixels: NDArray
+    height: NDArray  # cos θ
 
     @classmethod
     def at(cls, nside: int) -> "Rings":
@@ -32,9 +33,8 @@ class Rings(NamedTuple):
         colatitude, longitude = rings["theta"] / QUARTER_TURN, rings["phi0"] / QUARTER_TURN
         colatitude[[0, -1]] = 0, 2
         longitude[[0, -1]] += 2
-        return cls(
-            nside, colatitude, longitude, *(rings[k].astype(int) for k in ("ringstart", "nphi"))
-        )
+        counts = (rings[k].astype(int) for k in ("ringstart", "nphi"))
+        return cls(nside, colatitude, longitude, *counts, np.cos(colatitude * QUARTER_TURN))  # type: ignore[call-arg]
 
 
 @kernel
@@ -93,6 +93,13 @@ def _store(out: NDArray, rings: Rings, ring: int, a: float, b: float, c: float, 
 
 
 @kernel
+def _half_turn(rings: Rings, ring: int, pixels_east: float) -> float:
+    """tan(ψ/2), where Q + iU turns by ψ = 2 cos θ Δφ on its way so far along a ring."""
+    x = rings.height[ring] * pixels_east * 2 * np.pi / rings.pixels[ring]
+    return x * (1 + x * x * (1 / 3 + x * x * 2 / 15)) if abs(x) < 0.1 else np.tan(x)
+
+
+@kernel
 def find_corners(
     samples: NDArray,
     rings: Rings,
@@ -114,6 +121,11 @@ def find_corners(
             pixels[2], pixels[3], lower = _on_ring(rings, ring + 1, places[1, e])
             a, b = (1 - down) * (1 - upper), (1 - down) * upper
             _store(shares[t, 4 * e :], rings, ring, a, b, down * (1 - lower), down * lower)
+            if shares.shape[1] > index.shape[1]:
+                turns = shares[t, index.shape[1] + 4 * e :]
+                for tap in range(4):
+                    east = (upper if tap < 2 else lower) - tap % 2
+                    turns[tap] = _half_turn(rings, ring + tap // 2, east)
         for pixel in index[t]:
             if not seen[pixel]:
                 seen[pixel] = True
@@ -138,7 +150,7 @@ def find_rates(
     angle_rates: NDArray,
     places: NDArray,
 ) -> None:
-    """The rate of change of each entry's share, and of each peak's polarisation angle χ.
+    """The rate of change of each entry's share, and of its polarisation angle χ.
 
     `rotations` is (sample, 2, 3, 3) and `frames` is (3, 2, 3, peak), for n, e₁ and e₂. The axis of
     two holds each value and its rate of change.
@@ -170,4 +182,8 @@ def find_rates(
             # χ = 2 atan2(a, b), with b and a the heights of e₁ and e₂ on the sky.
             b, db = _turned(rotation[0], first_axes[0], e)[2], _moving(rotation, first_axes, e)[2]
             a, da = _turned(rotation[0], second_axes[0], e)[2], _moving(rotation, second_axes, e)[2]
-            angle_rates[t, e] = 2 * (b * da - a * db) / (a * a + b * b + 1e-30)
+            rate = 2 * (b * da - a * db) / (a * a + b * b + 1e-30)
+            transported = share_rates.shape[1] > angle_rates.shape[1]
+            for tap in range(4):
+                turning = 2 * QUARTER_TURN * east * rings.height[ring + tap // 2]
+                angle_rates[t, 4 * e + tap] = rate + transported * turning

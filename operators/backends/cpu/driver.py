@@ -23,6 +23,8 @@ TILE_ENTRIES = 288
 HITS_BETWEEN_FLUSHES = 256
 # Fewer members than this are quicker one by one.
 LEAST_BATCH = 4
+# From so many pixels on, it pays to mix two maps at each reading rather than keep each mixture.
+PAIRED_PIXELS = 100_000
 
 
 def run_on_cpu(pass_: Pass, skies: Tensor | None, timelines: Tensor | None) -> Tensor | None:
@@ -49,6 +51,22 @@ def run_on_cpu(pass_: Pass, skies: Tensor | None, timelines: Tensor | None) -> T
     return torch.from_numpy(sums[0] if len(sums) == 1 else np.concatenate(sums)).mT
 
 
+def suits_pairs(pass_: Pass) -> bool:
+    """Whether its layers outgrow the cache, and are all mixtures of the same two maps."""
+    (layers, maps), table = pass_.layer_mixing.shape, pass_.table
+    return maps == 2 < layers and len(table.pixels) >= PAIRED_PIXELS and table.runs is None
+
+
+def run_pairs(pass_: Pass, maps: Tensor | None, timelines: Tensor | None) -> Tensor | None:
+    """As `run_on_cpu`, from and to the two maps themselves."""
+    driver, data = _Driver(pass_), pass_.data(timelines).numpy()
+    sums = [
+        driver.pair(None if maps is None else maps[n], data[0 if timelines is None else n])
+        for n in range(len(data if maps is None else maps))
+    ]
+    return torch.from_numpy(np.stack(sums)).mT if pass_.writes else None
+
+
 class _Driver:
     """A pass as NumPy's arrays. Each kernel's method gives sums as (member, layer, pixel, …)."""
 
@@ -70,6 +88,18 @@ class _Driver:
 
         samples = self.pass_.samples.numpy()
         return self._in_threads(samples, lambda: self._cells(skies), kernel)[None]
+
+    def pair(self, maps: Tensor | None, data: NDArray) -> NDArray:
+        def start() -> tuple[NDArray, NDArray]:
+            cells = aligned_zeros((1, len(self.pass_.table.pixels), 4, LANES), self.dtype)
+            if maps is not None:
+                cells[0, :, ::2, : maps.shape[1]] = maps.permute(2, 0, 1).numpy()
+            return cells, cells[0, :, 1::2].swapaxes(0, 1)
+
+        def kernel(samples: NDArray, cells: NDArray) -> None:
+            single_pass(samples, self.rows, *self.gains, cells, data, *tile_scratch(self.rows))
+
+        return self._in_threads(self.pass_.samples.numpy(), start, kernel)
 
     def by_runs(self, skies: Tensor | None, data: NDArray) -> NDArray:
         runs = cast(Runs, self.pass_.table.runs)

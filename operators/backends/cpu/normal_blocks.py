@@ -66,9 +66,18 @@ def _add_outer(out: NDArray, block: int, left: tuple, right: NDArray) -> None:
 
 @kernel
 def add_pixel_blocks(
-    samples: NDArray, rows: Rows, mask: NDArray, out: NDArray, responses: NDArray, terms: Terms
+    samples: NDArray,
+    rows: Rows,
+    mask: NDArray,
+    owners: NDArray,
+    out: NDArray,
+    responses: NDArray,
+    terms: Terms,
 ) -> None:
-    """`out` is (pixel, map, map, 3, 4), and `responses` is scratch space for one tile."""
+    """`out` is (pixel, map, map, 3, 4), and `responses` is scratch space for one tile.
+
+    `owners`, unless empty, gives the larger pixel of `out` that holds each one of `rows`.
+    """
     peaks, bands, maps = len(rows.peaks), len(rows.mixing), out.shape[1]
     detectors, tile = rows.pixels.shape[2] // peaks, responses.shape[1] // (LANES * peaks)
     one, half = out.dtype.type(1), out.dtype.type(0.5)
@@ -86,14 +95,15 @@ def add_pixel_blocks(
                     own, pixels = responses[band], rows.pixels[band, t, detector * peaks :]
                     for peak in range(peaks):
                         response = load(own, offset + peak)
+                        pixel = owners[pixels[peak]] if owners.size else pixels[peak]
                         if apart:
                             left = _left_factor(own, offset + peak, half * weight)
-                            _add_outer(out, pixels[peak], left, response)
+                            _add_outer(out, pixel, left, response)
                         else:
                             for quad in range(0, 3 * maps * maps, LANES):
-                                prefetch(out, 3 * maps * maps * np.int64(pixels[peak]) + quad)
+                                prefetch(out, 3 * maps * maps * np.int64(pixel) + quad)
                             count = _add_terms(
-                                terms, count, rows.mixing[band], pixels[peak], response, one
+                                terms, count, rows.mixing[band], pixel, response, one
                             )
                 for i in range(count):
                     slot, response = terms.slots[np.uint64(i)], load(terms.responses, i)

@@ -46,6 +46,15 @@ def polarised_response(axes: Any, weight: Any, turns: tuple, tiny: float) -> tup
 
 
 @kernel
+def turned(q: float, u: float, tangent: float) -> tuple:
+    """q + iu, turned by twice the angle of this tangent."""
+    exact = np.float64(tangent)
+    scale = 2 / (1 + exact * exact)
+    cos, sin = scale - 1, scale * exact
+    return q * cos - u * sin, u * cos + q * sin
+
+
+@kernel
 def fill_responses(rows: Rows, band: int, t: int, start: int, stop: int, out: NDArray) -> None:
     """Write v as a quad for each entry from `start` to `stop`, and on to a whole vector of entries.
 
@@ -72,6 +81,11 @@ def fill_responses(rows: Rows, band: int, t: int, start: int, stop: int, out: ND
         shares, zero = rows.shares[band, t, start:stop], splat(out.dtype.type(0))
         for j in range(stop - start):
             store(out, j, multiply_add(load(out, j), splat(out.dtype.type(shares[j])), zero))
+    if rows.shares.shape[2] > rows.pixels.shape[2]:
+        tangents = rows.shares[band, t, rows.pixels.shape[2] + start :]
+        for j in range(np.uint64(stop - start)):
+            at = np.uint64(LANES) * j + np.uint64(1)
+            out[at], out[at + np.uint64(1)] = turned(out[at], out[at + np.uint64(1)], tangents[j])
 
 
 @kernel
@@ -94,6 +108,32 @@ def _write(
 
 
 @kernel
+def _read_pair(
+    sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int, mixing: NDArray
+) -> float:
+    one = other = zero = splat(sky.dtype.type(0))
+    for peak in range(peaks):
+        e = np.uint64(first + peak)
+        response, cell = load(responses, e), 4 * pixels[e]
+        one = multiply_add(response, load(sky, cell), one)
+        other = multiply_add(response, load(sky, cell + 2), other)
+    return lane_sum(
+        multiply_add(one, splat(mixing[0]), multiply_add(other, splat(mixing[1]), zero))
+    )
+
+
+@kernel
+def _write_pair(
+    sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int, values: tuple
+) -> None:
+    for peak in range(peaks):
+        e = np.uint64(first + peak)
+        response, cell = load(responses, e), 4 * pixels[e] + 1
+        store(sky, cell, multiply_add(response, splat(values[0]), load(sky, cell)))
+        store(sky, cell + 2, multiply_add(response, splat(values[1]), load(sky, cell + 2)))
+
+
+@kernel
 def single_pass(
     samples: NDArray,
     rows: Rows,
@@ -112,8 +152,9 @@ def single_pass(
 
     `cells` is (layer, pixel, 2, 4): the sky, and beside it the sum that is added to, so that
     reading a pixel also fetches its sum. `values` and `responses` are scratch space for one tile.
+    Or it is (1, pixel, 4, 4), with a *pair* of maps in each cache line, which sub-bands mix here.
     """
-    peaks, bands = len(rows.peaks), len(rows.layers)
+    peaks, bands, paired = len(rows.peaks), len(rows.layers), cells.shape[2] == 4
     detectors = rows.pixels.shape[2] // peaks
     for block in range(0, len(samples), BLOCK_SAMPLES):
         for first in range(0, detectors, len(values)):
@@ -127,7 +168,12 @@ def single_pass(
                     for quad in range((stop - start) // LANES, (stop - start) // 2, LANES):
                         prefetch(pixels, quad)  # the next tile's indices
                     fill_responses(rows, band, t, start, stop, response)
-                    if read_gains.size:
+                    if read_gains.size and paired:
+                        sky, gains, mixing = cells[0], read_gains[band, first:], rows.mixing[band]
+                        for d in range(count):
+                            read = _read_pair(sky, pixels, response, d * peaks, peaks, mixing)
+                            values[d] += gains[d] * read
+                    elif read_gains.size:
                         sky, gains = cells[rows.layers[band]], read_gains[band, first:]
                         for d in range(count):
                             values[d] += gains[d] * _read(sky, pixels, response, d * peaks, peaks)
@@ -140,6 +186,13 @@ def single_pass(
                         values[d] *= timelines[min(first + d, len(timelines) - 1), t]
                 for band in range(bands):
                     pixels, response = rows.pixels[band, t, start:], responses[band]
-                    sky, gains = cells[rows.layers[band]], write_gains[band, first:]
+                    gains = write_gains[band, first:]
+                    if paired:
+                        sky, one, other = cells[0], rows.mixing[band, 0], rows.mixing[band, 1]
+                        for d in range(count):
+                            both = values[d] * gains[d] * one, values[d] * gains[d] * other
+                            _write_pair(sky, pixels, response, d * peaks, peaks, both)
+                        continue
+                    sky = cells[rows.layers[band]]
                     for d in range(count):
                         _write(sky, pixels, response, d * peaks, peaks, values[d] * gains[d])

@@ -3,9 +3,10 @@
 from numba import cuda
 from numpy.typing import NDArray
 
-from operators.backends.cpu.single import polarised_response
+from operators.backends.cpu.single import polarised_response, turned
 
 _polarised_response = cuda.jit(device=True)(polarised_response.py_func)  # type: ignore[attr-defined]
+_turned = cuda.jit(device=True)(turned.py_func)  # type: ignore[attr-defined]
 
 
 @cuda.jit
@@ -32,6 +33,8 @@ def cuda_pass(
         for band in range(len(layers) if gains.size else 0):
             for e in range(d * peaks, (d + 1) * peaks):
                 q, u = _polarised_response(basis[band, :, e], weights[band, 1, e], turns, 1e-30)
+                if shares.shape[2] > pixels.shape[2]:
+                    q, u = _turned(q, u, shares[band, t, pixels.shape[2] + e])
                 response, cell = (weights[band, 0, e] * 1.0, q, u), pixels[band, t, e]
                 gain = gains[band, d] * (shares[band, t, e] if shares.size else 1)
                 for stokes in range(3):

@@ -1,0 +1,166 @@
+"""The cheapest model of a real sky whose error is well under the noise."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from qubicml.data.noise import NoiseModel
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.instrument.beams import FWHM_PER_SIGMA
+from qubicml.instrument.sky_model import ELL, sky_power
+from qubicml.settings import MAX_NSIDE, Settings
+
+# The sub-bands and the peaks may each leave an error of this share of the noise's RMS. The grid,
+# whose error is random and dear to lower, may leave more.
+NOISE_SHARE, GRID_SHARE = 0.35, 0.5
+# The depth that a model is chosen for, unless the settings give one: an observation is usually
+# one of many, whose errors in the model do not average down as their noise does.
+SURVEY_YEARS = 3
+# Errors are taken to average down over at most so many pointings.
+MOST_POINTINGS = 10_000
+SUB_BANDS = (2, 3, 4, 6, 8, 12, 16)  # in each band
+PEAKS = (
+    (1, 1),
+    (2, 0.98),
+    (2, 0.99),
+    (2, 0.997),
+    (2, 0.999),
+    (2, 1),
+    (3, 0.9999),
+)  # kmax, fraction
+EXACT_SUB_BANDS = 24
+# The errors are measured on so many detectors, and plane waves.
+DETECTORS, WAVES = 16, 256
+WAVES_IN_A_BIN = 16
+FIELD_SR = 0.45  # over which the survey's samples are spread
+
+
+def model_for_real_sky(acquisition: Acquisition, most_orders: int = 3) -> Acquisition:
+    """With what its settings leave unstated chosen to suit timelines of the real sky.
+
+    That is a continuous sky seen through the whole band, with a slope in each map, and with as many
+    sub-bands, peaks and pixels of the grid as the depth calls for, up to a kmax of `most_orders`.
+    """
+    settings = acquisition.settings
+    if "spectrum" not in settings.instrument.model_fields_set:
+        settings = settings.replace(instrument={"spectrum": "free"})
+    chosen, sky, hardware = settings.instrument, settings.sky, acquisition.instrument.hardware
+    stated, bands = chosen.model_fields_set, len(chosen.bands_ghz)
+    one_frequency = chosen.bandwidth_ghz or chosen.frequency_ghz not in chosen.bands_ghz
+    if not ("type" in stated or one_frequency or hardware.peaks):
+        settings = settings.replace(instrument={"type": "MB"})
+    counts, peaks = [dict[str, Any]()], [dict[str, Any]()]
+    if settings.instrument.type != "single" and "sub_bands" not in stated and not hardware.peaks:
+        counts = [{"sub_bands": count * bands} for count in (*SUB_BANDS, EXACT_SUB_BANDS)]
+    if not ({"kmax", "peak_fraction"} & stated or hardware.peaks):
+        options = [*(x for x in PEAKS if x[0] <= most_orders), (most_orders, 1)]
+        peaks = [{"kmax": kmax, "peak_fraction": share} for kmax, share in options]
+
+    probe = _Probe(acquisition, settings)
+    for choices, others in (counts, {}), (peaks, counts[len(counts) // 2]):
+        if len(choices) > 1:
+            error = partial(probe.model_error, probe.readings(others | choices[-1]))
+            best = _first_within([others | x for x in choices[:-1]], error)
+            settings = settings.replace(instrument={x: best[x] for x in choices[0]})
+    if "continuous" not in sky.model_fields_set:
+        pixels = "projection" in sky.model_fields_set and sky.projection == "nearest"
+        settings = settings.replace(sky={"continuous": not pixels})
+    if settings.sky.continuous:
+        least = 2 * Acquisition(settings, acquisition.pointing, hardware).instrument.detail_nside
+        error = probe.grid_error(least, settings)
+        found: dict[str, Any] = {"model_error": round(2 * error**2, 3) if error < np.inf else 0}
+        if error > GRID_SHARE and sky.projection == "nearest":
+            found["grid_nside"] = min(2 * least, MAX_NSIDE)
+        unstated = found.keys() - sky.model_fields_set
+        settings = settings.replace(sky={name: found[name] for name in unstated})
+    return Acquisition(settings, acquisition.pointing, hardware)
+
+
+def _first_within(options: Sequence, error: Callable[[Any], float]) -> Any:
+    return next((x for x in options[:-1] if error(x) <= NOISE_SHARE), options[-1])
+
+
+class _Probe:
+    """What some detectors read of plane waves, which together have the power of the sky in I."""
+
+    def __init__(self, acquisition: Acquisition, settings: Settings) -> None:
+        self.settings = settings.replace(
+            instrument={"tau_s": 0},
+            sky={"nside": 1, "continuous": False, "detail_nside": None, "grid_nside": None},
+        ).model_copy(update={"constants": {}})
+        hardware, count = acquisition.instrument.hardware, len(acquisition.instrument)
+        generator = np.random.default_rng(0)
+        picked = np.arange(count) if hardware.peaks else generator.permutation(count)[:DETECTORS]
+        lists = "centres_m", "efficiency", "grid"
+        few = {name: [getattr(hardware.detectors, name)[n] for n in picked] for name in lists}
+        self.pointing, self.hardware = (
+            acquisition.pointing.part(0, 1),
+            hardware.model_copy(update={"detectors": hardware.detectors.model_copy(update=few)}),
+        )
+
+        years = settings.noise.years or SURVEY_YEARS
+        deep = Acquisition(settings.replace(noise={"years": years}), acquisition.pointing, hardware)
+        averaged = max(len(acquisition.pointing) / MOST_POINTINGS, 1)
+        self.sigma = NoiseModel.of(deep).sigma[:, picked, None] / averaged**0.5
+        self.pixel_area = np.pi / 3 / settings.sky.nside**2
+        self.hits = count * len(acquisition.pointing) / averaged * self.pixel_area / FIELD_SR
+
+        power = sky_power(max(settings.instrument.bands_ghz))[0]
+        places = np.linspace(0, power.sum(), WAVES + 2)[1:-1]
+        self.ell = np.interp(places, power.cumsum(), ELL)
+        self.waves = self.ell * np.exp(2j * np.pi * generator.random(WAVES))
+        self.amplitude = np.sqrt(power.sum())
+
+    def by_peak(self, changes: dict[str, Any]) -> tuple[NDArray, NDArray]:
+        """Responses in W as (sub-band, plane, detector, peak), and the waves under each peak."""
+        model = Acquisition(self.settings.replace(instrument=changes), self.pointing, self.hardware)
+        instrument, space = model.instrument, model.sub_band_space
+        count = len(instrument.frequencies)
+        uniform = torch.zeros(count, count, *space.shape[-2:]).double()
+        uniform[range(count), range(count), 0] = 1
+        # The plain chain, since a kernel would be compiled for each number of peaks.
+        gains = (
+            model.operator()["U":"B"]
+            .plain()(uniform.reshape(count, *space.shape))
+            .numpy(force=True)
+        )
+        gains = gains.reshape(count, *model.tod_shape)
+        peaks = instrument.peaks
+        theta, phi, weight = peaks.theta, peaks.phi, peaks.weight
+        phases = ((theta * np.exp(-1j * phi))[..., None] * self.waves).real
+        widths = instrument.peak_fwhm(instrument.frequencies)[:, None, None, None] / FWHM_PER_SIGMA
+        waves = self.amplitude * np.exp(1j * phases - (widths * self.ell) ** 2 / 2)
+        return gains * (weight / weight.sum(-1, keepdims=True).clip(1e-300))[:, None], waves
+
+    def readings(self, changes: dict[str, Any]) -> NDArray:
+        """(plane, detector, wave), with some of the instrument's settings changed."""
+        return np.einsum("bfdp,bdpw->fdw", *self.by_peak(changes))
+
+    def error(self, differences: NDArray) -> float:
+        """Their RMS over the noise's, on the worse focal plane."""
+        if not self.sigma.all():
+            return np.inf
+        return float(np.sqrt(np.square(np.abs(differences) / self.sigma).mean((1, 2)).max()))
+
+    def model_error(self, exact: NDArray, changes: dict[str, Any]) -> float:
+        """In a sample, and in a pixel from the part that follows the sky and does not average."""
+        differences = self.readings(changes) - exact
+        along, total = (
+            (exact.conj() * x).real.reshape(*exact.shape[:2], -1, WAVES_IN_A_BIN).sum((1, 3))
+            for x in (differences, exact)
+        )
+        bias = (along / total).repeat(WAVES_IN_A_BIN, -1)[:, None] * exact
+        bias *= np.exp(-(self.ell**2) * self.pixel_area / 24) * self.hits**0.5
+        return float(np.hypot(self.error(differences), self.error(bias)))
+
+    def grid_error(self, nside: int, settings: Settings) -> float:
+        """From reading the nearest pixel, which is off by its width over √12 along each axis."""
+        responses, waves = self.by_peak({"sub_bands": settings.instrument.sub_bands})
+        offset = np.sqrt(np.pi / 3 / 12) / nside
+        # As if each peak kept its pixel across the band, as the central one does.
+        squares = np.square(np.einsum("bfdp,bdpw->fdpw", responses, np.abs(waves))).sum(2)
+        return self.error(np.sqrt(squares) * self.ell * offset)

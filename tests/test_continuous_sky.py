@@ -1,0 +1,194 @@
+"""Maps of skies that are finer and broader than the maps' own pixels and frequencies."""
+
+from pathlib import Path
+
+import h5py
+import healpy
+import numpy as np
+import pytest
+from conftest import make_acquisition, relative_error
+from typer.testing import CliRunner
+
+import qubicml
+from operators.core.checks import dot_test
+from operators.instrument.interpolation import SmoothInterpolation
+from qubicml.cli import app
+from qubicml.data.simulation import signal, sub_band_skies
+from qubicml.mapmaking.peak_orders import fewest_orders
+
+# A peak eight times as wide as QUBIC's needs fewer pixels, and far less time for the same depth.
+WIDE = {"config": "FI", "peak_fwhm_deg": 3.1, "type": "MB", "sub_bands": 3}
+POLE = {"ra_deg": 12.86, "dec_deg": -27.13}
+
+
+def wide(instrument=None, sky=None, **sections):
+    return make_acquisition(
+        8,
+        instrument=WIDE | {"spectrum": "free"} | (instrument or {}),
+        sky={"nside": 16, "continuous": True} | (sky or {}),
+        truth={"nside": 64, "sub_bands": 6},
+        noise={"years": 5e-5},
+        **sections,
+    )
+
+
+@pytest.fixture(scope="module")
+def skies():
+    return qubicml.simulate_sky(64, wide().truth.instrument.frequencies, seed=1)
+
+
+@pytest.fixture(scope="module")
+def observation(skies):
+    return qubicml.observe(wide(), skies, seed=2)
+
+
+@pytest.fixture(scope="module")
+def maker(observation):
+    return qubicml.MapMaker(observation)
+
+
+@pytest.fixture(scope="module")
+def maps(maker):
+    return maker.reconstruct(splits=["blocks"])
+
+
+def widths(maps, truth):
+    return qubicml.rms_error(maps.sky / maps.sigma, truth / maps.sigma, maps.patch)[0]
+
+
+def uniform_polarisation(nside):
+    """A constant tensor in space, which is smooth at the poles where its Q and U are not."""
+    theta, phi = healpy.pix2ang(nside, np.arange(12 * nside**2))
+    field = (np.cos(theta) * np.cos(phi) - 1j * np.sin(phi)) ** 2
+    return np.array([np.sin(theta) * np.cos(phi), field.real, field.imag])
+
+
+def test_interpolation_keeps_averages_and_holds_at_poles_and_across_faces():
+    operator = SmoothInterpolation(qubicml.SkySpace(8), 32, np.arange(768))
+    found, pixels = operator(uniform_polarisation(8)).numpy(), operator.output_space.pixels
+    assert np.abs(found - uniform_polarisation(32)[:, pixels]).max() < 0.02
+    nested = healpy.reorder(uniform_polarisation(8)[0], r2n=True)
+    np.testing.assert_allclose(found[0].reshape(768, -1).mean(1), nested, atol=1e-6)
+    assert dot_test(operator) < 1e-12
+
+
+def test_bilinear_polarisation_is_as_good_at_the_pole_as_elsewhere():
+    def error(transport=True, **scan):
+        def read(nside, **sky):
+            model = make_acquisition(8, sky={"nside": nside} | sky, scan={"pointings": 50} | scan)
+            return signal(model, uniform_polarisation(nside)[None] * [[0], [1], [1]])
+
+        found = read(16, projection="bilinear", transport=transport)
+        return relative_error(found, read(128, projection="bilinear"))
+
+    assert error(**POLE) < 0.003 and error(transport=False, **POLE) > 0.02
+
+
+def test_a_finer_broader_sky_has_honest_errors(maps, maker, observation, skies):
+    truth = qubicml.expected_maps(observation.acquisition, skies)
+    assert not maps.failure
+    # The patch has only a hundred pixels, so several draws of the noise are taken together.
+    again = (qubicml.observe(observation.acquisition, skies, seed=seed) for seed in range(3, 7))
+    squares = [widths(one, truth) ** 2 for one in (maps, *maker.reconstruct_many(again))]
+    np.testing.assert_allclose(np.sqrt(np.mean(squares, 0)), 1, atol=0.2)
+    np.testing.assert_allclose(maps.splits["blocks"].chi_squared, 1, atol=0.4)
+    pixels = make_acquisition(8, instrument=WIDE, sky={"nside": 16})
+    plain = qubicml.reconstruct(
+        qubicml.Observation(pixels, observation.tod, noise=observation.noise)
+    )
+    assert widths(plain, truth)[0] > 3
+
+
+def test_every_route_gives_the_same_maps(maps, maker, observation, tmp_path):
+    qubicml.write_observation(tmp_path / "obs.h5", observation)
+    qubicml.save_network(tmp_path / "net.h5", maker)
+    needs = observation.acquisition.needs
+    chunks = qubicml.Dataset(tmp_path / "obs.h5", needs.total(450) / 2**30)
+    assert len(chunks.plan.chunks) > 1
+    saved = qubicml.load_network(tmp_path / "net.h5", dataset=chunks).reconstruct(chunks)
+    batch = list(maker.reconstruct_many([observation] * 4))
+    network = qubicml.Network(observation.acquisition, train=False)
+    for sky in saved.sky, batch[3].sky, network(observation.tod).numpy():
+        assert qubicml.rms_error(sky / maps.sigma, maps.sky / maps.sigma, maps.patch).max() < 0.3
+
+
+@pytest.mark.parametrize("blind", [False, True])
+def test_a_constant_is_fitted_on_a_continuous_sky(skies, blind):
+    model = wide({"sub_bands": 6})
+    tod = qubicml.observe(model.with_constants(tau=0.4), skies, seed=3).tod
+    known = None if blind else skies
+    start = model.with_constants(tau=0.3)
+    fit = qubicml.calibrate(qubicml.Observation.from_timelines(start, tod), ["tau"], known)
+    assert fit.converged and fit.estimates["tau"].value == pytest.approx(0.4, abs=0.01)
+
+
+def test_a_pair_of_maps_is_mixed_in_the_kernel_as_it_is_before(monkeypatch):
+    def product():
+        chain = wide(scan={"pointings": 20}).operator()
+        values = np.random.default_rng(0).standard_normal(chain.input_space.shape)
+        return chain(values), (chain.T @ chain)(values)
+
+    expected = product()
+    monkeypatch.setattr("operators.backends.cpu.driver.PAIRED_PIXELS", 0)
+    assert max(map(relative_error, product(), expected)) < 1e-12
+
+
+def test_a_dusty_bands_slope_is_solved_for():
+    def width(spectrum):
+        instrument = WIDE | {"frequency_ghz": 220, "spectrum": spectrum, "peak_fwhm_deg": 0.393}
+        model = make_acquisition(8, instrument=instrument, sky={"nside": 16}, noise={"years": 10})
+        sky = qubicml.simulate_sky(16, model.instrument.frequencies, seed=1)
+        maps = qubicml.reconstruct(qubicml.observe(model, sky, seed=1))
+        return widths(maps, qubicml.expected_maps(model, sky))
+
+    assert width("linear")[0] > 3 and abs(width("free") - 1).max() < 0.2
+
+
+def test_the_model_follows_the_depth_and_obeys_what_is_stated():
+    def chosen(**sections):
+        stated = make_acquisition(8, **{"instrument": {"config": "FI"}} | sections)
+        return qubicml.model_for_real_sky(stated).settings
+
+    deep, shallow = chosen(), chosen(noise={"years": 1e-4})
+    assert deep.sky.continuous and deep.instrument.has_slopes and deep.instrument.kmax > 1
+    assert deep.instrument.sub_bands > shallow.instrument.sub_bands > 1
+    stated = chosen(instrument={"type": "single", "kmax": 1}, sky={"projection": "nearest"})
+    assert not stated.sky.continuous
+    assert (stated.instrument.sub_bands, stated.instrument.kmax) == (1, 1)
+
+
+@pytest.mark.parametrize("kmax", [2, 3])
+def test_timelines_tell_their_orders_of_peaks(skies, kmax):
+    def model(orders):
+        instrument = WIDE | {"frequency_ghz": 220, "kmax": orders, "peak_fwhm_deg": 0.393}
+        return make_acquisition(
+            4, instrument=instrument, sky={"nside": 64}, scan={"pointings": 240}
+        )
+
+    tod = qubicml.observe(model(kmax), skies[0], presmoothed=True, seed=0).tod
+    offsets = 100 * tod.std() * np.random.default_rng(0).standard_normal((tod.shape[1], 1))
+    assert fewest_orders(model(3), lambda rows: (tod + offsets)[..., rows]) == kmax
+
+
+def test_import_chooses_a_model_and_says_so(tmp_path, monkeypatch, observation):
+    monkeypatch.chdir(tmp_path)
+    acquisition = observation.acquisition
+    Path("hardware.json").write_text(acquisition.instrument.hardware.model_dump_json())
+    Path("settings.toml").write_text(
+        'instrument.peak_fwhm_deg = 3.1\ncalibration.hardware = "hardware.json"\n'
+        "sky.nside = 16\nnoise.years = 5e-5"
+    )
+    np.save("tod.npy", observation.tod)
+    with h5py.File("pointing.h5", "w") as file:
+        for name in ("azimuth", "elevation", "pitch", "angle_hwp", "time"):
+            file[name] = getattr(acquisition.pointing, name)
+    command = "import settings.toml --pointing pointing.h5 --tod tod.npy -o obs.h5"
+    output = CliRunner().invoke(app, command.split(), catch_exceptions=False).output
+    assert "a continuous sky" in output and "free slope; 18 peaks; full astrometry" in output
+    assert qubicml.read_observation("obs.h5").acquisition.sky_basis
+
+
+def test_a_masked_sky_keeps_its_mask():
+    sky = np.ma.masked_array(np.ones((3, 12 * 32**2)), np.zeros((3, 12 * 32**2), bool))
+    sky[:, 5] = np.ma.masked
+    assert np.flatnonzero(np.isnan(sub_band_skies(make_acquisition(), sky)[0, 0])) == [5]
