@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 import qubicml
+from qubicml import cli
 from qubicml.instrument.calibration_files import load_hardware
 from qubicml.instrument.hardware import Detectors
 
@@ -39,6 +41,20 @@ def reference(shared):
 @pytest.fixture
 def pysm_templates(shared, monkeypatch):
     monkeypatch.setenv("PYSM_LOCAL_DATA", str(shared / "sky" / "pysm"))
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, capsys):
+    """Call the command in `tmp_path`, and return its exit status or error, and its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["qubicml", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return call
 
 
 def from_reference(folder):

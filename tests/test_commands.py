@@ -24,20 +24,6 @@ years = 3
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path, capsys):
-    """Call the command in `tmp_path`, and return its exit status or error, and its output."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["qubicml", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return call
-
-
-@pytest.fixture
 def observed(run, tmp_path):
     (tmp_path / "settings.toml").write_text(SETTINGS)
     sky = qubicml.simulate_sky(32, seed=0)

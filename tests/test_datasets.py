@@ -1,7 +1,6 @@
 """Many observations make one map, however they are held, with its χ² and its null maps."""
 
 import shutil
-import sys
 from dataclasses import replace
 
 import h5py
@@ -12,7 +11,7 @@ from conftest import from_reference, make_acquisition, random_sky, relative_erro
 from test_scale import BIN, difference, memory_for, mpiexec
 
 import qubicml
-from qubicml import Status, cli
+from qubicml import Status
 from qubicml.data.observation_file import ObservationFile
 
 SWEEPS = {"kind": "sweep", "period_s": 2, "duration_h": 0.3, "azimuth_range_deg": 30, "seed": 0}
@@ -53,19 +52,6 @@ def paths(nights, tmp_path_factory):
 @pytest.fixture(scope="module")
 def joint(nights):
     return qubicml.reconstruct(nights)
-
-
-@pytest.fixture
-def run(monkeypatch, tmp_path, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["qubicml", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return call
 
 
 def on_patch(values, maps):

@@ -26,6 +26,21 @@ def test_an_observation_a_network_and_maps():
     assert np.nanmax(np.abs(stored - maps.sky) / maps.sigma) < 0.3
 
 
+def test_networks_of_version_2():
+    observation = qubicml.read_observation(STORED / "observation_v1.h5")
+    one = qubicml.load_network(STORED / "network_v2.h5").reconstruct(observation)
+
+    def part(start, stop):
+        arrays = (x[..., start:stop] for x in (observation.tod, observation.valid))
+        acquisition = observation.acquisition.part(start, stop)
+        return qubicml.Observation(acquisition, *arrays, observation.noise)
+
+    halves = qubicml.Dataset([part(0, 50), part(50, 100)])
+    two = qubicml.load_network(STORED / "dataset_network_v2.h5", dataset=halves).reconstruct()
+    for maps, fresh in (one, qubicml.reconstruct(observation)), (two, qubicml.reconstruct(halves)):
+        assert not maps.noise_passes and np.abs((maps.sky - fresh.sky) / maps.sigma).max() < 0.3
+
+
 def test_errors():
     total, noise, calibration = healpy.read_map(STORED / "errors_v1.fits.gz", (0, 3, 6))
     solved = total > 0

@@ -98,12 +98,12 @@ def import_to_file(
             if valid is not None and not valid.all():
                 flags = flags_in(stored.file, shape)
                 flags[..., start : start + step] = ~valid
-                flagged, tod = flagged + np.count_nonzero(~valid), np.where(valid, tod, 0)
+                flagged, tod = flagged + int((~valid).sum()), np.where(valid, tod, 0)
             stored[..., start : start + step] = tod
         with reading(path, WHAT):
             dead = dead_detectors(np.min(extremes, 0)[0], np.max(extremes, 0)[1])
         for plane, detector in np.argwhere(dead[..., 0]):
             flags = flags_in(stored.file, shape)
-            flagged += samples - np.count_nonzero(flags[plane, detector])
+            flagged += samples - int(flags[plane, detector].sum())
             flags[plane, detector], stored[plane, detector] = 1, 0
-    return int(flagged)
+    return flagged

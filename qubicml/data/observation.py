@@ -47,7 +47,7 @@ class Observation:
             flags = np.ma.asarray(flags).filled(1)
             flags = flags if flags.shape == shape[-1:] else _shaped(flags, shape, "the flags")
         if np.ma.is_masked(masked):
-            flags = flagged_too(flags, masked.mask.reshape(shape))
+            flags = flagged_too(flags, np.ma.getmaskarray(masked).reshape(shape))
         tod, flags = on_every_sample(tod, flags, pointing.interpolated, pointing.absent)
         valid, low, high = survey_samples(tod, flags)
         if (dead := dead_detectors(low, high)).any():

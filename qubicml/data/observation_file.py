@@ -69,7 +69,7 @@ def read_span(
             values = np.array([stored[row + start : row + stop] for row in rows])
         else:
             values = stored[...] if stored.ndim == 1 else stored[..., start:stop]
-        return np.require(values, requirements="WE").reshape(*shape[:2], stop - start)
+        return np.require(values, requirements=["W", "E"]).reshape(*shape[:2], stop - start)
 
     if flags is not None:
         flags = flags[start:stop] if flags.shape == shape[2:] else span_of(flags, "the flags")

@@ -35,8 +35,8 @@ def read_settings(path: str | PathLike, calibration: str | PathLike | None = Non
     files, here = settings.calibration, path.resolve().parent
     if (run := settings.run).observation or run.external:
         bands = [dict(band) | {"map": band.map and here / band.map} for band in run.external]
-        observation = [here / x for x in run.observations] or None
-        observation = observation[0] if observation and len(observation) == 1 else observation
+        paths = [here / x for x in run.observations]
+        observation = paths[0] if len(paths) == 1 else paths or None
         settings = settings.replace(run={"observation": observation, "external": bands})
     if calibration or files.folder:
         folder = Path(calibration).resolve() if calibration else here / str(files.folder)

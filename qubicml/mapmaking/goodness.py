@@ -144,7 +144,7 @@ def measure_chi_squared(
 def _with_freedom(
     tables: list[NDArray], system: MapEquations, names: list[str]
 ) -> list[ChiSquared]:
-    weight = sum(table[1].sum(1) for table in tables)
+    weight = np.sum([table[1].sum(1) for table in tables], 0)
     groups = np.arange(len(weight)) % system.groups
     unknowns = (system.unknowns / np.bincount(groups, weight).clip(1e-300)[: system.groups])[groups]
     samples = [table[0] for table in tables]

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Data
-from operators.core.base import Operator
 from operators.core.harmonics import Harmonics
 from qubicml.data.dataset import Dataset
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation
 from qubicml.data.simulation import maps_of, signal, sub_band_skies
 from qubicml.instrument.acquisition import Acquisition
-from qubicml.mapmaking.equations import Chain
+from qubicml.mapmaking.equations import Chain, chain_of
 from qubicml.sky.fields import gaussian_sky, power_law
 from qubicml.sky.simulation import simulate_sky
 
@@ -78,9 +77,7 @@ def training_examples(
         maps = maps_of(acquisition, seen)
 
         def through_chain(number: int, maps: NDArray = maps) -> Tensor:
-            own = (
-                chain if isinstance(chain, Operator) else chain(dataset.chunks[number].acquisition)
-            )  # type: ignore[misc]
+            own, _ = chain_of(dataset.chunks[number], chain)
             return own(maps.reshape(own.input_space.shape)).detach().float()
 
         if chain is None:
