@@ -1,7 +1,7 @@
 """Maps of a continuous, broadband sky, beside those of a sky that is made of their pixels.
 
 The sky is at nside 1024, and is seen through 16 sub-bands with kmax 2 and three years of noise.
-The maps are made with the model that `import` chooses when it is given only nside and the noise,
+The maps are made with the model that `import --real-sky` chooses from only nside and the noise,
 and has found that the timelines hold two orders of peaks.
 """
 

@@ -182,7 +182,7 @@ def test_import_chooses_a_model_and_says_so(tmp_path, monkeypatch, observation):
     with h5py.File("pointing.h5", "w") as file:
         for name in ("azimuth", "elevation", "pitch", "angle_hwp", "time"):
             file[name] = getattr(acquisition.pointing, name)
-    command = "import settings.toml --pointing pointing.h5 --tod tod.npy -o obs.h5"
+    command = "import settings.toml --pointing pointing.h5 --tod tod.npy --real-sky -o obs.h5"
     output = CliRunner().invoke(app, command.split(), catch_exceptions=False).output
     assert "a continuous sky" in output and "free slope; 18 peaks; full astrometry" in output
     assert qubicml.read_observation("obs.h5").acquisition.sky_basis

@@ -21,18 +21,10 @@ if TYPE_CHECKING:
     from qubicml import Acquisition
 
 
-def _is_qubicsofts(settings_file: Path) -> bool:
-    return settings_file.suffix.lower() == ".dict"
-
-
 def _acquisition(
     settings_file: Path, pointing: Path | None, calibration: Path | None
 ) -> "Acquisition":
-    """As the settings state it, but that a map's slope in frequency is not assumed away."""
     settings = qubicml.read_settings(settings_file, calibration)
-    if _is_qubicsofts(settings_file) or "spectrum" not in settings.instrument.model_fields_set:
-        free = settings.replace(instrument={"spectrum": "free"})
-        settings = free if free.instrument.has_slopes else settings
     return qubicml.Acquisition(
         settings, qubicml.read_pointing(pointing, settings) if pointing else None
     )
@@ -133,18 +125,27 @@ def import_(
         Path, Option(help="Timelines in W: .npy, or HDF5 with 'tod' and optional 'flags'.")
     ],
     output: Output,
+    real_sky: Annotated[
+        bool,
+        Option(
+            "--real-sky",
+            help="Fill in what TOML settings leave unstated for a continuous, broadband sky.",
+        ),
+    ] = False,
     calibration: Calibration = None,
     memory: Memory = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Join qubicsoft's settings, pointing and timelines into one observation."""
+    if real_sky and settings.suffix.lower() == ".dict":
+        raise InputError("a .dict states qubicsoft's own model: --real-sky needs TOML settings")
 
     def copy() -> None:
         check_outputs([output], [settings, pointing, tod], overwrite)
         with stages(3) as stage:
             stage("scan")
             acquisition = _acquisition(settings, pointing, calibration)
-            if not _is_qubicsofts(settings):
+            if real_sky:
                 acquisition = _model_of_timelines(acquisition, tod)
             stage("timelines")
             flagged = qubicml.import_to_file(
