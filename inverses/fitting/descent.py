@@ -72,7 +72,9 @@ def _search_line(point: Point, fisher: FisherMatrix, step: NDArray, gain: float)
         vector = (point.vector + fraction * step).clip(problem.layout.lower, problem.layout.upper)
         guess = point.sky + fisher.sky_change(fraction * step) if problem.free_sky else None
         trial = problem.at(vector, guess, SLACK * fraction * gain)
-        if trial.cost <= point.cost + trial.unsolved + rounding:
+        # A sky that could not be solved as well as was asked excuses no more than that.
+        asked = problem.allowed_unsolved(point.noise_level, SLACK * fraction * gain)
+        if trial.cost <= point.cost + min(trial.unsolved, asked) + rounding:
             return trial
     return None
 

@@ -62,6 +62,10 @@ class Problem:
         """The reduced χ², with a floor where solves and rounding would stand in for the noise."""
         return max(chi_squared / self.freedom, min(0.01, 1e-9 * self.power), 1e-11 * self.power)
 
+    def allowed_unsolved(self, noise_level: float, slack: float) -> float:
+        """The χ² that a blind fit's sky may leave."""
+        return max(slack, SKY_ERROR * self.free_sky.unknowns * noise_level) if self.free_sky else 0
+
     def at(self, vector: NDArray, guess: Tensor | None = None, slack: float = 0.0) -> "Point":
         """A blind fit's sky is solved from `guess`, to within the noise or `slack` in χ²."""
         models = self._models(vector)
@@ -72,14 +76,14 @@ class Problem:
             timelines = model.measured.timelines
             return model, timelines if guess is None else timelines - model(guess)
 
-        free_sky, allowed = self.free_sky, SKY_ERROR * self.free_sky.unknowns
+        free_sky = self.free_sky
         side = free_sky.right_side(models.map(unexplained))
         if guess is not None:
             side = side._replace(projected=side.projected - free_sky.prior * guess)
         change, unsolved = free_sky.solve(
             free_sky.equations(models, self.noise_level(cast(float, side.power))),
             side,
-            lambda chi_squared: max(slack, allowed * self.noise_level(chi_squared)),
+            lambda chi_squared: self.allowed_unsolved(self.noise_level(chi_squared), slack),
         )
         return Point(self, vector, models, change if guess is None else guess + change, unsolved)
 

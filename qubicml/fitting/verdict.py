@@ -26,6 +26,8 @@ SHORT_LAG, LEAST_LAG, FALSE_ALARM = 0.5, 1e-5, 1e-4
 # Of the fraction of a blind fit's information that is only noise in its map: what can be ignored,
 # the most that can be told from all of it, and what leaves a value undetermined.
 NEGLIGIBLE_FRACTION, LARGEST_FRACTION, HOPELESS_FRACTION = 0.03, 0.95, 0.75
+MOSTLY_NOISE = 0.5
+FAR = 0.9  # of a large change, which for a factor is its own value
 
 
 class Verdict:
@@ -87,17 +89,30 @@ class Verdict:
         noisy, before = noise_in_the_sky(self.point), self.covariance.diagonal().copy()
         if _largest_eigenvalue(self.covariance, noisy.gram) < NEGLIGIBLE_FRACTION:
             return []
-        root = covariance_root(self.covariance)
-        spurious = measure_fisher(noisy, ROUGH / 3).matrix
-        fractions, axes = linalg.eigh(root.T @ spurious @ root)
+        root, fractions, axes = _spurious_fractions(self.covariance, noisy)
         widened = root @ axes / (1 - fractions.clip(0, LARGEST_FRACTION))
         self.covariance = widened @ widened.T
         lost = (before > 0) & (self.covariance.diagonal() * (1 - HOPELESS_FRACTION) ** 2 > before)
+        lost |= self._following_noise()
         if not lost.any():
             return []
         self._withhold(lost)
         reason = f"the map is too noisy to measure {self._in_words(lost)} against it"
         return [Degeneracy(self._names(lost), reason)]
+
+    def _following_noise(self) -> NDArray:
+        """The parameters that went far from a start at which most of F was the map's noise.
+
+        Such a fit shapes the instrument to that noise, and φ at its end no longer shows it.
+        """
+        layout, problem = self.layout, self.point.problem
+        far = np.abs(self.point.vector - layout.start) > FAR * layout.scales(layout.start)
+        if far.any():
+            start, unpinned = problem.at(layout.start), np.zeros(len(layout), bool)
+            fisher, identity = measure_fisher(start, ROUGH), np.eye(len(layout))
+            covariance = posterior_solve(start, fisher.matrix, fisher.null, identity, unpinned)
+            far &= _spurious_fractions(covariance, noise_in_the_sky(start))[1].max() > MOSTLY_NOISE
+        return np.isin(layout.names, layout.names[far])
 
     def _unseen_lags(self, name: str) -> Iterator[Degeneracy]:
         """Where τ ≪ Δt the error in τ is far from Gaussian, and the data give only a limit."""
@@ -177,6 +192,12 @@ class Verdict:
             unit = self.layout.constants[name].unit
             estimates[name] = Estimate(value, sigma, unit, standing, applied)
         return estimates
+
+
+def _spurious_fractions(covariance: NDArray, noisy: Point) -> tuple[NDArray, NDArray, NDArray]:
+    """The covariance's root, and in its terms the eigenvalues φ and axes of the noise's F."""
+    root = covariance_root(covariance)
+    return root, *linalg.eigh(root.T @ measure_fisher(noisy, ROUGH / 3).matrix @ root)
 
 
 def _largest_eigenvalue(first: NDArray, second: NDArray, steps: int = 20) -> float:
