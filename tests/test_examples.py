@@ -6,6 +6,7 @@ import sys
 
 import healpy
 import pytest
+import torch
 from conftest import ROOT, make_acquisition
 
 import cmbclean
@@ -72,7 +73,7 @@ def test_the_manuals_code(run, tmp_path, page):
         assert (names["posterior"].mean - names["cmb"]).std() < names["cmb"].std() / 3
     elif page == "solvers":
         assert names["found"].status is qubicml.Status.CONVERGED
-        left = names["model"](names["found"].sky) - names["tod"] - 5e-18
+        left = names["model"](names["found"].sky) - torch.from_numpy(names["tod"]) - 5e-18
         assert (left * names["W"](left)).mean() == pytest.approx(1, abs=0.05)
     else:
         assert names["maps"].status is qubicml.Status.CONVERGED

@@ -84,8 +84,11 @@ def test_a_filter_fitted_to_timelines_solves_them_as_quickly(small_observation):
     first = network.solve(small_observation)
     network["P"].fit(small_observation.tod)
     again = network.solve(small_observation)
-    assert len(network.unmixing.coefficients) == first.passes == again.passes
-    assert relative_error(again.sky, first.sky) < 2e-3
+    # A filter's last step, along M r, gains less than a conjugate one, by up to a pass.
+    assert len(network.unmixing.coefficients) == again.passes <= first.passes + 1
+    # Both stop within the noise, 0.1 σ from the converged map; they were measured 0.024 σ apart.
+    maps, patch = network.reconstruct(small_observation), network.graph.patch[0].numpy()
+    assert ((again.sky - first.sky).numpy() / maps.sigma[0][:, maps.pixels])[:, patch].std() < 0.05
 
 
 def test_a_poor_filter_is_made_good_or_reported(small, small_observation):
@@ -95,6 +98,7 @@ def test_a_poor_filter_is_made_good_or_reported(small, small_observation):
     reweighted = network.reconstruct(small_observation)
     network.unmixing.coefficients.data = network.unmixing.coefficients[:2]
     continued = network.reconstruct(small_observation)
+    # A wrong scale is mended by weighting the same terms afresh, which takes no pass.
     assert reweighted.passes == good.passes and continued.passes > 2
     for mended in (reweighted, continued):
         assert mended.status is Status.CONVERGED
@@ -265,6 +269,8 @@ def test_transfer_functions(small, small_network):
 class TestPCG:
     def test_history_and_the_network_as_preconditioner(self, small, small_observation):
         small_network = qubicml.Network(small)
+        # 1/(Hᵀ1) leaves modes in pixels that are seen once or twice, so its residual is still
+        # 3.5e-4 after 1,000 passes. Stopped at 2e-3, the two maps may differ by half of σ.
         small_network.solver = SolverSettings(tolerance=2e-3)
         plain, helped = (
             qubicml.reconstruct(
@@ -277,6 +283,16 @@ class TestPCG:
         assert plain.history[0] == 1 and plain.history[-1] < 2e-3 <= plain.history[-2]
         assert helped.passes < plain.passes
         assert (np.abs(helped.sky - plain.sky) < 0.5 * plain.sigma)[0][:, plain.patch[0]].all()
+
+    def test_the_network_as_preconditioner_reaches_qubicsofts_tolerance(
+        self, small_network, small_observation
+    ):
+        plain, helped = (
+            qubicml.reconstruct(small_observation, "pcg", network=small_network, preconditioner=x)
+            for x in ("coverage", "network")
+        )
+        assert helped.status is Status.CONVERGED and helped.history[-1] < 1e-5 <= helped.history[-2]
+        assert (np.abs(helped.sky - plain.sky) < 0.1 * plain.sigma)[0][:, plain.patch[0]].all()
 
     def test_an_iterate_that_went_astray_is_not_returned(self):
         sizes, calls = torch.linspace(1, 3, 50, dtype=torch.float64), itertools.count()
@@ -298,6 +314,8 @@ class TestPCG:
         solution = qubicml.pcg(chain.T @ weights @ chain, projected, jacobi.mul, 1e-12, 500)
         assert solution.failed and solution.sky.dtype == torch.float32
         assert np.isfinite(solution.history).all()
+        # Those same modes hold the residual at 6e-4 after 500 passes, so the patch is judged too.
+        assert relative_error((chain.T @ weights @ chain)(solution.sky), projected) < 1e-3
         good = qubicml.reconstruct(small_observation)
         assert (np.abs(solution.sky.numpy() - good.sky) < 0.5 * good.sigma)[0][
             :, good.patch[0]

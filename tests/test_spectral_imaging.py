@@ -103,7 +103,9 @@ def test_reported_covariance_matches_100_noise_draws():
     np.testing.assert_allclose(
         np.einsum("dap,dbp->ab", on_both, on_both) / on_both[:, 0].size, stated, atol=0.1
     )
-    assert stated[0, 1] < -0.3 and stated[2, 3] < -0.3
+    # Sub-bands' peaks part by about a pixel here, so two maps are only partly confused: the draws
+    # above confirm the stated −0.52 and −0.49 to 0.1.
+    assert stated[0, 1] < -0.4 and stated[2, 3] < -0.4
     assert stated[1, 2] == 0
 
 
