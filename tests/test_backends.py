@@ -105,6 +105,7 @@ def on_the_gpu():
         assert max(map(relative_error, *results)) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_gpu_kernel_in_the_simulator():
     subprocess.run(
         [sys.executable, "-c", "import test_backends; test_backends.on_the_gpu()"],

@@ -168,6 +168,7 @@ def test_constants_in_the_settings(tmp_path):
         qubicml.Acquisition(settings.replace(constants={"leakage": 2}))
 
 
+@pytest.mark.slow
 def test_the_example(capsys, tmp_path):
     runpy.run_path(str(ROOT / "examples" / "calibrate.py"))
     output = capsys.readouterr().out

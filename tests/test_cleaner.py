@@ -47,6 +47,7 @@ def wmap_maps(wmap, wmap_files):
 
 
 @pytest.mark.parametrize("method", ["unet", "purepath"])
+@pytest.mark.slow
 def test_an_interrupted_training_ends_as_an_unbroken_one(tiny, tmp_path, method):
     settings, state = tiny.replace(model={"method": method}), torch.get_rng_state()
     whole = cmbclean.train(settings)

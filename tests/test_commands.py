@@ -45,7 +45,7 @@ def observed(run, tmp_path):
     return sky
 
 
-@pytest.mark.parametrize("method", ["network", "pcg"])
+@pytest.mark.parametrize("method", ["network", pytest.param("pcg", marks=pytest.mark.slow)])
 def test_the_main_job(run, reference, method):
     folder = reference / "fi150_mapmaking"
     inputs = (

@@ -89,6 +89,7 @@ def test_chi_squared_is_that_of_each_detectors_residuals(nights, joint):
     assert [goodness.reduced, *goodness.by_file.values()] == pytest.approx([1] * 5, abs=0.03)
 
 
+@pytest.mark.slow
 def test_files_in_chunks_and_on_two_ranks_give_the_same_map(nights, paths, joint, tmp_path):
     dataset = qubicml.Dataset(paths, memory := memory_for(nights[0].acquisition, 400))
     assert not dataset.resident and len(dataset.chunks) > 6
@@ -196,6 +197,7 @@ class TestSplits:
             counts.append(len(readings) - sum(counts))
         assert counts[0] == counts[1] == 3 * 2
 
+    @pytest.mark.slow
     def test_null_maps_hold_their_noise(self, nights):
         maps = qubicml.reconstruct(nights, splits=self.NAMES)
         for split in maps.splits.values():

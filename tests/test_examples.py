@@ -31,6 +31,7 @@ def test_compose_operators(run):
     assert modelled < 0.01 and ignored > 1
 
 
+@pytest.mark.slow
 def test_compare_pcg_on_an_observation(run, tmp_path):
     acquisition = make_acquisition(3, instrument={"config": "FI"})
     sky = qubicml.expected_maps(acquisition, qubicml.simulate_sky(32, seed=0))[0]
@@ -43,6 +44,7 @@ def test_compare_pcg_on_an_observation(run, tmp_path):
     assert len(list(tmp_path.glob("compare_*.png"))) == 5
 
 
+@pytest.mark.slow
 def test_spectral_imaging(run, tmp_path):
     names, _ = run(ROOT / "examples" / "spectral_imaging.py")
     residual = (names["maps"].sky - names["truth"])[:, 0, names["pixel"]]

@@ -140,6 +140,7 @@ def test_the_cleaner_beats_the_baselines_on_new_skies(finished, patch):
 
 
 @pytest.mark.parametrize("r", [0, 1])
+@pytest.mark.slow
 def test_r_is_not_pulled_toward_the_training_range(patch, r):
     analysis = cmbclean.Analysis(patch).calibrate(cmbclean.FastSource(patch), 100)
     source = cmbclean.FastSource(patch, cmbclean.PatchSkies(r=(r, r)), seed=8)
@@ -168,6 +169,7 @@ def test_a_run_finds_r_and_records_itself(finished):
     assert page.count('src="data:image/png') == page.count("src=") == 10
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_each_stage_ends_as_an_unbroken_one(
     settings, finished, tmp_path, monkeypatch
 ):
@@ -195,6 +197,7 @@ def test_only_stages_whose_inputs_changed_are_redone(settings, copy):
     assert stages_done(settings.replace(run={"error_skies": 9}), copy) == ["spectra", "report"]
 
 
+@pytest.mark.slow
 def test_an_imported_observation_whose_name_stays_text(settings, finished, tmp_path):
     observation = shutil.copy(finished / "observation.h5", tmp_path / "<b>.h5")
     sky = qubicml.read_sky(finished / "truth.fits", band=3) + np.array([[500], [0], [0]])

@@ -117,6 +117,7 @@ class TestMapMaking:
         pulls = ((maps.sky - sky) / maps.sigma)[0][:, maps.patch[0]]
         np.testing.assert_allclose(pulls.std(-1), 1, atol=0.05)
 
+    @pytest.mark.slow
     def test_pcg(self, job):
         observation, sky, expected = job
         maps = qubicml.reconstruct(observation, "pcg")
@@ -124,6 +125,7 @@ class TestMapMaking:
         theirs = qubicml.rms_error(expected["pcg_map"], sky, maps.patch)
         assert (qubicml.rms_error(maps.sky, expected["pcg_map"], maps.patch) < 0.02 * theirs).all()
 
+    @pytest.mark.slow
     def test_minimum_error_network_on_unseen_skies(self, job):
         observation, sky, expected = job
         network = qubicml.Network(observation.acquisition, "minimum-error")

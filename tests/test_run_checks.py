@@ -39,6 +39,7 @@ def checks_of(observation, folder):
     return json.loads((folder / "run.json").read_text())["stages"]["checks"]["details"]
 
 
+@pytest.mark.slow
 def test_offsets_are_marginalised_and_pass(good, tmp_path):
     offsets = np.random.default_rng(0).normal(0, 10 * good.noise.sigma[..., None])
     found = checks_of(replace(good, tod=good.tod + offsets), tmp_path)
@@ -59,6 +60,7 @@ def test_large_errors_in_the_gains_are_named_and_leave_no_r(good, tmp_path):
     assert not (tmp_path / "result.json").exists()
 
 
+@pytest.mark.slow
 def test_gains_that_chi_squared_allows_are_judged_by_their_effect_on_r(good, tmp_path, monkeypatch):
     """So small a scan measures r too poorly for them to move it by a whole σ."""
     monkeypatch.setattr("qubicml.pipeline.checks.GREATEST_SHIFT", 0.3)

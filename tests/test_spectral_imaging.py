@@ -60,6 +60,7 @@ def test_the_stated_resolution_and_units_are_those_of_the_map():
         assert found[0, patch].mean() * band.to_mjy_sr == pytest.approx(1, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_a_linear_spectrum_removes_the_bias_of_dust_within_a_map():
     biases = {}
     for spectrum in ("flat", "linear"):
@@ -79,6 +80,7 @@ def test_a_linear_spectrum_removes_the_bias_of_dust_within_a_map():
     assert biases["flat"] > 0.5 > 5 * biases["linear"]
 
 
+@pytest.mark.slow
 def test_reported_covariance_matches_100_noise_draws():
     acquisition = banded(4, 4, "DB", scan={"pointings": 500}, sky={"nside": 64})
     truth = qubicml.expected_maps(
