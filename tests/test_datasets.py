@@ -206,6 +206,14 @@ class TestSplits:
             assert sum(halves) == pytest.approx(maps.coverage.sum())
             assert halves[0] / sum(halves) == pytest.approx(0.5, abs=0.1)
 
+    @pytest.mark.parametrize("tau", [0.08, 3])
+    def test_the_tail_of_the_lag_solves_no_pixel_of_the_other_half(self, tau):
+        acquisition = night(0, scan=SWEEPS | {"duration_h": 0.1}).with_constants(tau=tau)
+        maps = qubicml.reconstruct(observed(acquisition, 0), splits=["direction"])
+        split = maps.splits["direction"]
+        assert split.first.status is split.second.status is Status.CONVERGED
+        assert split.chi_squared.mean() == pytest.approx(1, abs=0.3)
+
     def test_a_lag_that_is_not_modelled_shows_between_the_directions(self):
         nominal = night(0, 1, scan=SWEEPS, noise={"years": 3})
         observation = replace(observed(nominal.with_constants(tau=1.2), 0), acquisition=nominal)

@@ -29,6 +29,9 @@ from operators.noise.white import WhiteWeights
 
 # For the blocks under an operator that mixes pixels. They leave each pixel's σ good to about 10%.
 BLOCK_ROUNDS = 48
+# A flagged sample that passes on less than a thousandth of itself makes no pixel solvable. The
+# lag's tail never ends, and pixels that rest on it alone would be solved from rounding errors.
+FAINTEST_WEIGHT = 1e-6
 
 
 def is_structural(operator: Operator) -> bool:
@@ -95,7 +98,8 @@ class Rows:
         weights = self.white.whole_mask()
         flagged = not mask[..., self.warm_up :].all()
         if flagged and self.lag and self.lag.output_space == self.white.input_space:
-            weights = self.lag.adjoint(weights).square_().clamp_(max=1).maximum(weights)
+            passed_on = self.lag.adjoint(weights).square_().clamp_(max=1)
+            weights = passed_on.masked_fill_(passed_on < FAINTEST_WEIGHT, 0).maximum(weights)
             weights[..., : self.warm_up] = 0
         return weights.reshape(self.pointings[0].timeline_shape)
 
