@@ -166,7 +166,7 @@ class ContinuousEquations(MapEquations):
             around = with_neighbours(Healpix_Base(self.space.nside, "RING"), pixels)
             sides = torch.from_numpy(self.positions_of(around)).T
             sizes = map_sizes(blocks, len(self.space.stokes))
-            lent = sum(sizes[:, side] * (side >= 0)[:, None] for side in sides)
+            lent = torch.stack([sizes[:, x] * (x >= 0)[:, None] for x in sides]).sum(0)
             blocks = blocks + torch.diag_embed(LENT_WEIGHT * lent)
         placed = Embedding(basis.fields, pixels)
         weights = cast(Tensor, self.prior_weights)[: basis.sigma.shape[1]]

@@ -49,7 +49,7 @@ class MapEquations(NormalEquations):
         stored: the `state()` of the same equations, which spares the passes that made it.
     """
 
-    term_class = MapTerm
+    term_class: type[MapTerm] = MapTerm
     space: SkySpace
 
     def __init__(

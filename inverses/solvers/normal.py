@@ -54,8 +54,6 @@ class NormalEquations:
     space: Space
     prior_weights: Tensor | None
     prior_mean: Tensor | None
-    prior_weights: Tensor | None
-    prior_mean: Tensor | None
 
     def __init__(
         self,

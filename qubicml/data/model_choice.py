@@ -63,8 +63,8 @@ def model_for_real_sky(acquisition: Acquisition, most_orders: int = 3) -> Acquis
     probe = _Probe(acquisition, settings)
     for choices, others in (counts, {}), (peaks, counts[len(counts) // 2]):
         if len(choices) > 1:
-            error = partial(probe.model_error, probe.readings(others | choices[-1]))
-            best = _first_within([others | x for x in choices[:-1]], error)
+            error_of = partial(probe.model_error, probe.readings(others | choices[-1]))
+            best = _first_within([others | x for x in choices[:-1]], error_of)
             settings = settings.replace(instrument={x: best[x] for x in choices[0]})
     if "continuous" not in sky.model_fields_set:
         pixels = "projection" in sky.model_fields_set and sky.projection == "nearest"

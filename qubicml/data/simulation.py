@@ -1,6 +1,7 @@
 """Observing a sky."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,8 @@ def pixel_averages(skies: NDArray, nside: int) -> NDArray:
         return skies
     nested = Healpix_Base(nside, "NEST").ring2nest(np.arange(12 * nside**2))
     count, to_ring = (finer // nside) ** 2, Healpix_Base(finer, "NEST").nest2ring
-    return sum(skies[..., to_ring(nested * count + child)] for child in range(count)) / count
+    children = (skies[..., to_ring(nested * count + child)] for child in range(count))
+    return reduce(np.add, children) / count
 
 
 def sub_band_skies(acquisition: Acquisition, sky: Any, presmoothed: bool = False) -> NDArray:

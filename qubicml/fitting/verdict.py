@@ -197,7 +197,8 @@ class Verdict:
 def _spurious_fractions(covariance: NDArray, noisy: Point) -> tuple[NDArray, NDArray, NDArray]:
     """The covariance's root, and in its terms the eigenvalues φ and axes of the noise's F."""
     root = covariance_root(covariance)
-    return root, *linalg.eigh(root.T @ measure_fisher(noisy, ROUGH / 3).matrix @ root)
+    fractions, axes = linalg.eigh(root.T @ measure_fisher(noisy, ROUGH / 3).matrix @ root)
+    return root, fractions, axes
 
 
 def _largest_eigenvalue(first: NDArray, second: NDArray, steps: int = 20) -> float:

@@ -100,9 +100,8 @@ class ChiSquared:
             (self.freedom, other.freedom),
             (self.samples, other.samples),
         )
-        return ChiSquared(
-            self.files, *(list(map(np.add, *pair)) for pair in pairs), self.model_error
-        )  # type: ignore[call-arg,arg-type]
+        sums, freedom, samples = (list(map(np.add, *pair)) for pair in pairs)
+        return ChiSquared(self.files, sums, freedom, samples, self.model_error)
 
 
 def measure_chi_squared(
