@@ -4,9 +4,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy  # loads its parts when they are first used, which keeps commands quick to start
 from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
-from scipy.special import eval_legendre
 
 SAMPLED_NSIDE = 16  # finer pixels have the same shapes, made smaller
 
@@ -30,5 +30,5 @@ def pixel_window(nside: int, lmax: int) -> NDArray:
     counts, edges = np.histogram(angles, 400, weights=weights)
     sums = np.histogram(angles, edges, weights=weights * angles)[0]
     centres = sums[counts > 0] / counts[counts > 0] * coarse / nside
-    legendre = eval_legendre(np.arange(lmax + 1)[:, None], np.cos(centres))
+    legendre = scipy.special.eval_legendre(np.arange(lmax + 1)[:, None], np.cos(centres))
     return np.sqrt(legendre @ counts[counts > 0] / counts.sum())

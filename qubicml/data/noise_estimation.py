@@ -6,9 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # loads its parts when they are first used, which keeps commands quick to start
 from numpy.typing import NDArray
-from scipy import fft
-from scipy.ndimage import uniform_filter1d
 
 from qubicml.data.events import SCATTER_SAMPLES, scatter
 from qubicml.data.noise import NoiseModel
@@ -184,7 +183,7 @@ class _Spectra:
         edges = np.geomspace(2 / longest, 0.5, BINS + 1)[1:-1] / period
         (sums, modes), (logs, counts) = np.zeros((2, len(values), BINS)), np.zeros((2, BINS))
         for scan, lowest in scans:
-            frequency = fft.rfftfreq(scan.stop - scan.start, period)[lowest:]
+            frequency = scipy.fft.rfftfreq(scan.stop - scan.start, period)[lowest:]
             bins = np.searchsorted(edges, frequency)
             counts += (own := np.bincount(bins, minlength=BINS))
             logs += np.bincount(bins, np.log(frequency), BINS)
@@ -215,7 +214,8 @@ def _periodogram(values: NDArray, present: NDArray, window: NDArray) -> NDArray:
     """With gaps bridged by the local mean, so that a drift makes no edges."""
     if not present.all():
         sums, counts = (
-            uniform_filter1d(x.astype(float), BRIDGE) for x in (values * present, present)
+            scipy.ndimage.uniform_filter1d(x.astype(float), BRIDGE)
+            for x in (values * present, present)
         )
         known = np.flatnonzero(present)
         bridge = (
@@ -224,7 +224,7 @@ def _periodogram(values: NDArray, present: NDArray, window: NDArray) -> NDArray:
             else 0
         )
         values = np.where(present, values, bridge)
-    return np.abs(fft.rfft(values * window)) ** 2 / (window @ window)
+    return np.abs(scipy.fft.rfft(values * window)) ** 2 / (window @ window)
 
 
 @dataclass(frozen=True)

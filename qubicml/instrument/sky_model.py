@@ -1,8 +1,8 @@
 """What is expected of the sky within a pixel and within a band, before any timelines."""
 
 import numpy as np
+import scipy  # loads its parts when they are first used, which keeps commands quick to start
 from numpy.typing import NDArray
-from scipy.special import j0
 
 from operators.core.spaces import SkySpace
 from operators.instrument.continuous_sky import SkyBasis, pixel_modes, places_in_pixel
@@ -39,7 +39,9 @@ def _mode_variances(power: NDArray, nside: int, detail_nside: int) -> NDArray:
     side, width = detail_nside // nside, np.sqrt(np.pi / 3) / detail_nside
     x, y = places_in_pixel(side)
     distances, pairs = np.unique(np.hypot(x - x[:, None], y - y[:, None]), return_inverse=True)
-    kernel = j0(np.outer(ELL, distances * width)) * np.exp(-((ELL[:, None] * width) ** 2) / 12)
+    kernel = scipy.special.j0(np.outer(ELL, distances * width)) * np.exp(
+        -((ELL[:, None] * width) ** 2) / 12
+    )
     modes, covariance = (
         pixel_modes(side) / side**2,
         (power @ kernel)[..., pairs.reshape(side**2, -1)],
