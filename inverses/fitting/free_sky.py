@@ -13,7 +13,6 @@ from inverses.fitting.jacobian import inner
 from inverses.fitting.model import Model
 from inverses.solvers.conjugate_gradient import Iteration, solve_until
 from inverses.solvers.continuous import (
-    ContinuousEquations,
     equations_of,
     is_continuous,
     preconditioner_of,
@@ -48,11 +47,7 @@ class FreeSky:
         self.embedding = equations.chain_embedding
         #: The weights of a continuous sky's own prior, or zero.
         self.prior = equations.own_prior
-        blocks = (
-            equations.field_blocks
-            if isinstance(equations, ContinuousEquations)
-            else equations.data_blocks
-        )
+        blocks = equations.field_blocks
         depths = equations.data_blocks.diagonal(dim1=-2, dim2=-1)
         self._damping = min(
             DAMPING_IN_SIGNAL * depths.sum().item() / power, DAMPING_IN_DEPTH * depths.max().item()

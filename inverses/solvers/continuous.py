@@ -136,14 +136,6 @@ class ContinuousEquations(MapEquations):
         modes, maps = len(self.basis.sigma), self.map_space.bands or 1
         return values.reshape(modes, maps, -1, values.shape[-1]).sum((0, 2))
 
-    def state(self) -> dict[str, Tensor]:
-        return {"blocks": self.field_blocks, "coverage": torch.from_numpy(self.coverage)}
-
-    @cached_property
-    def field_blocks(self) -> Tensor:
-        """The part of HᵀWH within each pixel's averages of the fields: (group, pixel, m, m)."""
-        return self.stored["blocks"] if self.stored else self.sum(ContinuousTerm.blocks, axis=1)
-
     @cached_property
     def data_blocks(self) -> Tensor:
         """Those of the maps, with the slopes marginalised."""

@@ -205,12 +205,17 @@ class MapEquations(NormalEquations):
         return self.by_map(self.from_pixels(blocks.diagonal(dim1=-2, dim2=-1)))
 
     def state(self) -> dict[str, Tensor]:
-        return {"blocks": self.data_blocks, "coverage": torch.from_numpy(self.coverage)}
+        return {"blocks": self.field_blocks, "coverage": torch.from_numpy(self.coverage)}
+
+    @cached_property
+    def field_blocks(self) -> Tensor:
+        """The part of HᵀWH within each pixel, for all the sky's fields: (group, pixel, m, m)."""
+        return self.stored["blocks"] if self.stored else self.sum(self.term_class.blocks, axis=1)
 
     @cached_property
     def data_blocks(self) -> Tensor:
-        """The part of HᵀWH within each pixel, as (group, pixel, m, m)."""
-        return self.stored["blocks"] if self.stored else self.sum(MapTerm.blocks, axis=1)
+        """Those of the maps, which here are the only fields."""
+        return self.field_blocks
 
     @cached_property
     def blocks(self) -> Tensor:
