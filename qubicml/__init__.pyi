@@ -64,6 +64,7 @@ from .algebra import (
     set_device as set_device,
 )
 from .data.dataset import Dataset as Dataset
+from .data.external import ExternalMap as ExternalMap, pixel_noise as pixel_noise
 from .data.importing import import_timelines as import_timelines, import_to_file as import_to_file
 from .data.model_choice import model_for_real_sky as model_for_real_sky
 from .data.noise import NoiseModel as NoiseModel
@@ -96,7 +97,11 @@ from .files.maps_file import (
 )
 from .files.network_file import load_network as load_network, save_network as save_network
 from .files.settings_file import read_settings as read_settings
-from .files.sky_file import read_mask as read_mask, read_sky as read_sky
+from .files.sky_file import (
+    read_external as read_external,
+    read_mask as read_mask,
+    read_sky as read_sky,
+)
 from .fitting.calibration import calibrate as calibrate
 from .fitting.parameters import Parameter as Parameter
 from .fitting.plots import (
@@ -125,7 +130,7 @@ from .mapmaking.goodness import ChiSquared as ChiSquared
 from .mapmaking.map_maker import MapMaker as MapMaker
 from .mapmaking.maps import Maps as Maps, Split as Split, rms_error as rms_error
 from .mapmaking.network import Network as Network
-from .mapmaking.prior import external_prior as external_prior, pixel_noise as pixel_noise
+from .mapmaking.prior import external_prior as external_prior
 from .mapmaking.reconstruction import (
     network_for as network_for,
     reconstruct as reconstruct,
@@ -141,7 +146,7 @@ from .mapmaking.wiener import IsotropicWiener as IsotropicWiener
 from .paper import PaperInverse as PaperInverse
 from .pipeline.run import run as run
 from .plots import plot_comparison as plot_comparison, project_patch as project_patch
-from .settings import ExternalBand as ExternalBand, Settings as Settings
+from .settings import PLANCK as PLANCK, ExternalBand as ExternalBand, Settings as Settings
 from .sky.cmb import cmb_spectra as cmb_spectra
 from .sky.emission import Component as Component
 from .sky.simulation import simulate_sky as simulate_sky

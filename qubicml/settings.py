@@ -262,10 +262,28 @@ class ExternalBand(Section):
     """Another instrument's map of I, Q and U. The defaults are Planck's at 353 GHz."""
 
     frequency_ghz: Annotated[float, Field(ge=1, le=1000)] = 353
+    relative_bandwidth: Share = 0  # of a top hat; zero is one frequency
     fwhm_deg: Annotated[float, Field(ge=0, le=5)] = 0.082
     noise_uk_arcmin: tuple[Positive, Positive] = (154, 440)
     map: Path | None = None  # simulated if absent
     unit: str | None = None
+
+
+#: Planck's polarised bands by their names in GHz, as qubicsoft's pipelines simulate them.
+PLANCK = {
+    name: ExternalBand(
+        frequency_ghz=name, relative_bandwidth=0.2, fwhm_deg=arcmin / 60, noise_uk_arcmin=noise
+    )
+    for name, arcmin, noise in [
+        (30, 32.29, (150, 210)),
+        (44, 27.94, (162, 240)),
+        (70, 13.08, (210, 300)),
+        (100, 9.66, (77.4, 118)),
+        (143, 7.22, (33, 70.2)),
+        (217, 4.90, (46.8, 105)),
+        (353, 4.92, (154, 439)),
+    ]
+}
 
 
 class RunSettings(Section):

@@ -11,8 +11,8 @@ from cmbclean.whole_sky.shapes import Dice
 from cmbclean.whole_sky.wide import wide_foregrounds
 from operators.core.harmonics import Harmonics
 from operators.core.windows import beam_window, pixel_window
+from qubicml.data.external import pixel_noise
 from qubicml.files.sky_file import read_variance
-from qubicml.mapmaking.prior import pixel_noise
 from qubicml.sky.cmb import cmb_spectra, temperature_responses
 from qubicml.sky.emission import emission
 from qubicml.sky.fields import scalar_field

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from qubicml.data.chunk import Chunk, Geometry, Samples
+from qubicml.data.external import ExternalMap
 from qubicml.data.member import Member, Outline, Source, digest
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation, dead_detectors
@@ -184,6 +185,14 @@ class Dataset:
     @property
     def noise(self) -> list[NoiseModel | None]:
         return [member.noise for member in self.members]
+
+    @property
+    def external(self) -> tuple[ExternalMap, ...]:
+        """The observations' external maps, read afresh. One that several hold counts once."""
+        distinct: list[ExternalMap] = []
+        for member in self.members:
+            distinct += [x for x in member.external() if not any(map(x.same_as, distinct))]
+        return tuple(distinct)
 
     @property
     def repairs(self) -> list[tuple[ScanRepair, ...] | None]:

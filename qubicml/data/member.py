@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from qubicml.data.external import ExternalMap
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation
 from qubicml.data.observation_file import ObservationFile, StoredObservation
@@ -36,6 +37,8 @@ class Member:
     #: Of the samples from a start up to a stop: their acquisition; their timelines and flags.
     acquisition: Callable[[int, int], Acquisition]
     read: Callable[[int, int], tuple[NDArray, NDArray | None]]
+    #: Reads the external maps that came with it.
+    external: Callable[[], tuple[ExternalMap, ...]]
     #: What the cleaning found, or None if the timelines have not been searched.
     repairs: tuple[ScanRepair, ...] | None = None
 
@@ -50,13 +53,16 @@ class Member:
                 return tod.reshape(shape)[..., start:stop], flags
 
             parts = _parts_of(source.acquisition)
-            return cls(name, tod, shape, source.noise, source.seed, parts, read)
+            return cls(
+                name, tod, shape, source.noise, source.seed, parts, read, lambda: source.external
+            )
         if isinstance(source, StoredObservation):
             path, whole = os.fspath(source.path), source.acquisition
             about = whole.tod_shape, source.noise, source.seed
-            return cls(path, path, *about, _parts_of(whole), source.read)
+            return cls(path, path, *about, _parts_of(whole), source.read, lambda: source.external)
         file, path = ObservationFile(source), os.fspath(source)
-        return cls(path, path, file.tod_shape, file.noise, file.seed, file.acquisition, file.read)
+        about = file.tod_shape, file.noise, file.seed
+        return cls(path, path, *about, file.acquisition, file.read, file.external)
 
     @property
     def in_memory(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from qubicml.data.external import ExternalMap
 from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
@@ -32,6 +33,7 @@ class Observation:
     valid: NDArray | None = None
     noise: NoiseModel | None = None
     seed: int | None = None  # of the simulated noise
+    external: tuple[ExternalMap, ...] = ()  # other instruments' maps of the same sky
 
     @classmethod
     def from_timelines(cls, acquisition: Acquisition, tod: Any, flags: Any = None) -> Self:

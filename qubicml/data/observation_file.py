@@ -1,7 +1,7 @@
 """Observation files."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -11,13 +11,16 @@ import h5py
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from qubicml.data.external import ExternalMap
 from qubicml.data.hdf5 import (
     create_timelines,
     creating,
     opening,
     read_acquisition,
+    read_arrays,
     read_noise,
     write_acquisition,
+    write_arrays,
 )
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation, checked_floats, on_every_sample, require_shape
@@ -38,12 +41,15 @@ def creating_observation(
     dtype: DTypeLike,
     overwrite: bool,
     shape: tuple[int, int, int] | None = None,
+    external: Sequence[ExternalMap] = (),
 ) -> Iterator[h5py.Dataset]:
     """The timelines of a new file, to be filled. Their `shape` may leave out the absent rows."""
     with creating(path, "observation", VERSION, overwrite) as file:
         write_acquisition(file, acquisition, noise, valid)
         if seed is not None:
             file.attrs["noise_seed"] = str(seed)
+        for number, band in enumerate(external):
+            write_arrays(file, f"external/{number}", band.arrays())
         tod = create_timelines(file, "tod", shape or acquisition.tod_shape, dtype)
         tod.attrs["unit"] = "W"
         yield tod
@@ -53,7 +59,8 @@ def write_observation(
     path: str | PathLike, observation: Observation, overwrite: bool = False
 ) -> None:
     about = observation.acquisition, observation.noise, observation.valid, observation.seed
-    with creating_observation(path, *about, observation.tod.dtype, overwrite) as tod:
+    dtype, external = observation.tod.dtype, observation.external
+    with creating_observation(path, *about, dtype, overwrite, external=external) as tod:
         tod[...] = observation.tod
 
 
@@ -97,6 +104,11 @@ class ObservationFile:
         with opening(self.path, "observation", VERSION) as file:
             return read_acquisition(file, slice(start, stop))
 
+    def external(self) -> tuple[ExternalMap, ...]:
+        with opening(self.path, "observation", VERSION) as file:
+            bands = file.get("external", {})
+            return tuple(ExternalMap(**read_arrays(bands[str(n)])) for n in range(len(bands)))
+
     def read(self, start: int, stop: int) -> tuple[NDArray, NDArray | None]:
         """The timelines and the flags of these samples."""
         with opening(self.path, "observation", VERSION) as file:
@@ -115,6 +127,7 @@ class StoredObservation:
     noise: NoiseModel | None
     seed: int | None
     read: Callable[[int, int], tuple[NDArray, NDArray | None]]
+    external: tuple[ExternalMap, ...] = ()
 
     def load(self) -> Observation:
         shape = self.acquisition.tod_shape
@@ -124,13 +137,13 @@ class StoredObservation:
         # The timelines are checked again, since users edit them in place.
         with reading(self.path, "an observation"):
             observation = Observation.from_timelines(self.acquisition, *timelines)
-        return replace(observation, noise=self.noise, seed=self.seed)
+        return replace(observation, noise=self.noise, seed=self.seed, external=self.external)
 
 
 def open_observation(path: str | PathLike) -> StoredObservation:
     file = ObservationFile(path)
     acquisition = file.acquisition(0, file.tod_shape[2])
-    return StoredObservation(path, acquisition, file.noise, file.seed, file.read)
+    return StoredObservation(path, acquisition, file.noise, file.seed, file.read, file.external())
 
 
 def read_observation(path: str | PathLike) -> Observation:

@@ -11,8 +11,10 @@ import numpy as np
 from astropy.io import fits
 from numpy.typing import NDArray
 
+from qubicml.data.external import ExternalMap
 from qubicml.errors import InputError, reading
 from qubicml.files.sky_header import ORDERINGS, SIGNS_OF_U, factor_to_cmb, meaning, stated_frame
+from qubicml.settings import ExternalBand
 from qubicml.sky.holes import filled
 from qubicml.units import UNSEEN, missing
 
@@ -74,6 +76,13 @@ def read_sky(
         if len(columns) == 3:
             sky[2] *= meaning(header, "POLCCONV", SIGNS_OF_U, header.get("POLCONV") or "COSMO")
         return _at_nside(_in_galactic(sky, header), nside)
+
+
+def read_external(band: ExternalBand, nside: int) -> ExternalMap:
+    """The map that `band` names, at `nside`, with the bandpass, beam and noise that it states."""
+    if band.map is None:
+        raise InputError(f"the external band at {band.frequency_ghz:g} GHz names no map")
+    return ExternalMap.of(band, read_sky(band.map, nside, band.unit, band.frequency_ghz))
 
 
 def read_variance(path: str | PathLike, nside: int, frequency_ghz: float | None = None) -> NDArray:

@@ -11,13 +11,6 @@ from qubicml.instrument.acquisition import Acquisition
 from qubicml.units import missing
 
 
-def pixel_noise(level_uk_arcmin: Any, nside: int) -> np.ndarray:
-    """White-noise levels of (I, P) in µK·arcmin, as σ in one pixel, shaped (IQU, 1)."""
-    intensity, polarised = level_uk_arcmin
-    side_arcmin = 60 * np.degrees(np.sqrt(np.pi / 3) / nside)
-    return np.array([[intensity], [polarised], [polarised]]) / side_arcmin
-
-
 def external_prior(
     acquisition: Acquisition, sky: Any, sigma: Any, fwhm_deg: float | None = None
 ) -> Prior:

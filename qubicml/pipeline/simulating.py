@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qubicml.data.external import pixel_noise
 from qubicml.data.simulation import maps_of, pixel_averages, smooth, sub_band_skies
 from qubicml.data.simulation_file import observe_to_file
 from qubicml.files.healpix_fits import write_skies
 from qubicml.instrument.acquisition import Acquisition
-from qubicml.mapmaking.prior import pixel_noise
 from qubicml.ranks import world
 from qubicml.settings import Settings
 from qubicml.sky.simulation import simulate_sky

@@ -14,9 +14,9 @@ from inverses.solvers.normal import PATCH_SHARE
 from operators.core.harmonics import Harmonics
 from operators.core.spaces import SkySpace
 from operators.core.windows import beam_window, pixel_window
+from qubicml.data.external import pixel_noise
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
-from qubicml.mapmaking.prior import pixel_noise
 from qubicml.settings import ExternalBand, Settings
 from qubicml.sky.neighbours import neighbours
 from qubicml.units import missing, nan_where_masked
