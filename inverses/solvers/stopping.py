@@ -69,7 +69,14 @@ class Monitor:
         self._sound = self.solution.sky
 
     def start(self, preconditioned: Tensor) -> None:
-        """Take M b, to which residuals are referred."""
+        """Take M b, to which residuals are referred.
+
+        Each unknown counts by the data's share of its weight. Otherwise a tight prior would make
+        bᵀMb so large that the tolerance is met before the other unknowns are solved.
+        """
+        if (prior := self.equations.prior_weights) is not None:
+            data_share = 1 - prior / self.equations.diagonal
+            preconditioned = preconditioned * data_share.nan_to_num(1, 1, 1).clamp(0, 1)
         self._initial = dot(self.projected, preconditioned)
 
     def count_pass(self, sky: Tensor) -> None:
