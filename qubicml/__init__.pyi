@@ -96,6 +96,7 @@ from .files.maps_file import (
     write_splits as write_splits,
 )
 from .files.network_file import load_network as load_network, save_network as save_network
+from .files.qubicsoft_output import import_pipeline as import_pipeline
 from .files.settings_file import read_settings as read_settings
 from .files.sky_file import (
     read_external as read_external,
@@ -130,6 +131,7 @@ from .mapmaking.goodness import ChiSquared as ChiSquared
 from .mapmaking.map_maker import MapMaker as MapMaker
 from .mapmaking.maps import Maps as Maps, Split as Split, rms_error as rms_error
 from .mapmaking.network import Network as Network
+from .mapmaking.outside import prior_outside_patch as prior_outside_patch
 from .mapmaking.prior import external_prior as external_prior
 from .mapmaking.reconstruction import (
     network_for as network_for,

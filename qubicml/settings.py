@@ -66,6 +66,7 @@ class InstrumentSettings(Section):
     kmax: Annotated[int, Field(ge=0, le=16)] = 1
     peak_fraction: Fraction = 1
     peak_fwhm_deg: Annotated[float, Field(gt=0, le=10)] | None = None
+    peak_gaussian: bool = True  # false if the peaks read the sky unsmoothed
     grids: Literal[1, 2] = 1
     polariser: bool = True
     polarisation_basis: Literal["qubicsoft", "copolar"] = "qubicsoft"
@@ -207,6 +208,8 @@ class NoiseSettings(Section):
     seed: Annotated[int, Field(ge=0)] | None = None
     detector_nep: NonNegative | tuple[NonNegative, ...] | None = None
     photon: bool = True
+    photon_factor_150: NonNegative = 1
+    photon_factor_220: NonNegative = 1
     years: Positive | None = None
     years_220: Positive | None = None
     knee_hz: NonNegative = 0
@@ -337,6 +340,12 @@ class Settings(Sections):
             raise ValueError("truth.sub_bands must be a multiple of the maps and of the bands")
         if truth.sub_bands and chosen.bandwidth_ghz:
             raise ValueError("truth.sub_bands cut the whole band, so cannot go with bandwidth_ghz")
+        return self
+
+    @model_validator(mode="after")
+    def _a_continuous_sky_is_smooth(self) -> Self:
+        if self.sky.continuous and not self.instrument.peak_gaussian:
+            raise ValueError("a continuous sky needs instrument.peak_gaussian")
         return self
 
     @model_validator(mode="after")

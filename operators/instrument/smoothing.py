@@ -16,7 +16,7 @@ from operators.core.windows import beam_window
 class PeakGaussian(Operator):
     """G: a_ℓm × exp(−(ℓ(ℓ + 1) − s²) σ²/2), with spin s and σ = FWHM/√(8 ln 2).
 
-    `fwhm` is in radians: one value, or one for each band.
+    `fwhm` is in radians: one value, or one for each band. Zero leaves a sky exactly as it is.
     """
 
     symbol = "G"
@@ -46,7 +46,9 @@ class PeakGaussian(Operator):
         for number, sky in enumerate(skies):
             fwhm = float(self.fwhm[number % len(self.fwhm)])
             window = beam_window(np.degrees(fwhm), self.harmonics.lmax, spins)
-            if transposed:
+            if not fwhm:
+                out[number] = sky
+            elif transposed:
                 out[number] = self.harmonics.refine(self.harmonics.filter(sky, window))
             else:
                 out[number] = self.harmonics.filter(self.harmonics.refine(sky), window)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import qubicml
 from qubicml.cli.common import (
@@ -19,6 +19,8 @@ from qubicml.ranks import world
 
 if TYPE_CHECKING:
     from qubicml import Acquisition
+
+HDF5_SUFFIXES = (".h5", ".hdf5")
 
 
 def _acquisition(
@@ -118,13 +120,25 @@ def simulate(
         _report(output, acquisition)
 
 
+def _import_pipeline(source: Path, pointing: Path | None, output: Path, overwrite: bool) -> None:
+    check_outputs([output], [source, pointing], overwrite)
+    observation = qubicml.import_pipeline(source, pointing)
+    qubicml.write_observation(output, observation, overwrite)
+    _report(output, observation.acquisition, observation.flagged)
+    if observation.external:
+        print("external maps:", *(f"{x.frequency_ghz:.0f}" for x in observation.external), "GHz")
+
+
 def import_(
-    settings: SettingsFile,
-    pointing: Annotated[Path, Option(help="A qubicsoft pointing file.")],
-    tod: Annotated[
-        Path, Option(help="Timelines in W: .npy, or HDF5 with 'tod' and optional 'flags'.")
+    settings: Annotated[
+        Path,
+        Argument(metavar="SOURCE", help="Settings, or the HDF5 output of a qubicsoft pipeline."),
     ],
     output: Output,
+    pointing: Annotated[Path | None, Option(help="A qubicsoft pointing file.")] = None,
+    tod: Annotated[
+        Path | None, Option(help="Timelines in W: .npy, or HDF5 with 'tod' and optional 'flags'.")
+    ] = None,
     real_sky: Annotated[
         bool,
         Option(
@@ -136,7 +150,13 @@ def import_(
     memory: Memory = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Join qubicsoft's settings, pointing and timelines into one observation."""
+    """Make an observation from settings, pointing and timelines, or from a pipeline's output."""
+    if settings.suffix.lower() in HDF5_SUFFIXES:
+        if tod or real_sky or calibration or memory:
+            raise InputError("a pipeline's output states its own model and timelines")
+        return world().on_leader(lambda: _import_pipeline(settings, pointing, output, overwrite))
+    if not (pointing and tod):
+        raise InputError("settings need --pointing and --tod; a pipeline's output ends in .h5")
     if real_sky and settings.suffix.lower() == ".dict":
         raise InputError("a .dict states qubicsoft's own model: --real-sky needs TOML settings")
 

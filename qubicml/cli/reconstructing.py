@@ -89,6 +89,10 @@ def reconstruct(
     prior_fwhm: Annotated[
         float | None, Option(help="Its beam in degrees, if finer than the maps'.")
     ] = None,
+    external: Annotated[
+        bool,
+        Option("--external", help="Use the observations' external maps outside the patch."),
+    ] = False,
     fit_file: Annotated[
         Path | None, Option("--fit", help="Use the instrument that calibrate measured.")
     ] = None,
@@ -118,10 +122,13 @@ def reconstruct(
     inputs = [*observation_files, network, fit_file, *(prior or []), *map(Path, prior_noise or [])]
     beside = [path for name in dict.fromkeys(splits) for path in split_paths(output, name)]
     check_outputs([output, save_network, errors_file, *beside], inputs, overwrite)
-    if network and (form or prior or estimate_noise):
+    if network and (form or prior or external or estimate_noise):
         raise InputError(
-            "--form, --prior and --estimate-noise go with a new network, not with --network"
+            "--external, --form, --prior and --estimate-noise go with a new network, not with "
+            "--network"
         )
+    if prior and external:
+        raise InputError("give the sky outside the patch with --prior or --external, not both")
     if method is Method.pcg and form not in (None, Form.unbiased):
         raise InputError("--form chooses a network, so it cannot go with --method pcg")
     if (prior_noise or prior_fwhm) and not prior:
@@ -146,6 +153,7 @@ def reconstruct(
             solver={k: v for k, v in limits.items() if v is not None}
         ).solver
         known = _prior(acquisition, prior, prior_noise or [], prior_fwhm, unit) if prior else None
+        known = qubicml.prior_outside_patch(dataset) if external else known
 
         def show(solution: "Solution") -> None:
             residual = f", residual {solution.history[-1]:.1e}" if solution.history else ""

@@ -52,7 +52,8 @@ class NoiseModel:
         for place, band in enumerate(settings.instrument.bands_ghz):
             # Two bands on one focal plane share its detectors, whose noise counts once.
             own = detector if place < len(variance) else 0
-            photon = photon_nep(instrument, band) ** 2 if noise.photon else 0
+            factor = noise.photon_factor_220 if band == 220 else noise.photon_factor_150
+            photon = (factor * photon_nep(instrument, band)) ** 2 if noise.photon else 0
             years = (noise.years_220 if band == 220 else None) or noise.years
             share = len(acquisition.pointing) * period / (years * SECONDS_PER_YEAR) if years else 1
             variance[place % len(variance)] += (own + photon) / (2 * period) * share

@@ -12,6 +12,7 @@ from qubicml.errors import InputError, reading
 from qubicml.instrument.pointing import Pointing
 from qubicml.settings import Settings
 
+WHAT = "a qubicsoft pointing file"
 REQUIRED = ("azimuth", "elevation", "angle_hwp", "time")
 
 
@@ -21,9 +22,15 @@ def read_pointing(path: str | PathLike, settings: Settings | None = None) -> Poi
     The file's date, site and sampling period take the place of those in the settings.
     """
     settings = settings or Settings().replace(scan={"astrometry": "qubicsoft"})
-    with reading(path, "a qubicsoft pointing file"), h5py.File(path) as file:
+    stored = stored_fields(path)
+    with reading(path, WHAT):
+        return pointing_from_fields(stored, settings)
+
+
+def stored_fields(path: str | PathLike) -> dict[str, Any]:
+    with reading(path, WHAT), h5py.File(path) as file:
         datasets = {name: item[()] for name, item in file.items() if isinstance(item, h5py.Dataset)}
-        return pointing_from_fields(dict(file.attrs) | datasets, settings)
+        return dict(file.attrs) | datasets
 
 
 def pointing_from_fields(stored: Mapping[str, Any], settings: Settings) -> Pointing:

@@ -139,8 +139,9 @@ class Acquisition:
         if self.pointing.astrometry == "qubicsoft":
             astrometry = "qubicsoft's astrometry, which puts a true sky about 0.2° off"
         bands = "one frequency" if chosen.type == "single" else f"{chosen.sub_bands} sub-bands"
+        bands += " with a free slope" * chosen.has_slopes
         return (
-            f"{sky}; {bands}{' with a free slope' * chosen.has_slopes}; "
+            f"{sky}; {bands}{', unsmoothed' * (not chosen.peak_gaussian)}; "
             f"{instrument.peak_numbers.shape[-1]} peaks; {astrometry}"
         )
 

@@ -87,7 +87,10 @@ class Instrument:
         return np.asarray(values)
 
     def peak_fwhm(self, frequency: float | NDArray) -> NDArray:
-        """In radians."""
+        """That of the Gaussian under which a peak reads the sky, in radians."""
+        return self.settings.instrument.peak_gaussian * self._peak_width(frequency)
+
+    def _peak_width(self, frequency: float | NDArray) -> NDArray:
         chosen = self.settings.instrument
         return np.radians(chosen.peak_fwhm_deg or PEAK_FWHM_DEG[chosen.config]) * 150 / frequency
 
@@ -161,7 +164,7 @@ class Instrument:
         places = -(x + 1j * y)[:, None] - c / (1e9 * frequency) * orders / horns.spacing_m
         theta = np.arcsin(np.minimum(np.abs(places), 1))
         profile = np.where(np.abs(places) < 1, self.hardware.beam(theta, frequency), 0)
-        peak_area = 2 * np.pi * (self.peak_fwhm(frequency) / FWHM_PER_SIGMA) ** 2
+        peak_area = 2 * np.pi * (self._peak_width(frequency) / FWHM_PER_SIGMA) ** 2
         pixel_area = np.pi / (3 * self.grid_nside**2)
         return np.array([theta, np.angle(places), profile * horns.count * peak_area / pixel_area])
 
