@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -315,6 +316,61 @@ class RunSettings(Section):
         return (self.observation,) if isinstance(self.observation, Path) else self.observation or ()
 
 
+class Free(Section):
+    """A parameter that is fitted: between two bounds, and under a Gaussian prior if it has `sigma`.
+
+    `mean` is that prior's centre, and where the fit starts. By default it is the built-in sky's.
+    """
+
+    mean: float | None = None
+    sigma: Positive | None = None
+    low: float | None = None
+    high: float | None = None
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.low is not None and self.high is not None and self.low >= self.high:
+            raise ValueError("low must be below high")
+        return self
+
+
+def _free_by_name(value: Any) -> Any:
+    if isinstance(value, str) and value != "free":
+        raise ValueError('must be a number, "free", or a table such as {mean = 1, sigma = 0.1}')
+    if isinstance(value, bool):
+        raise ValueError('must be a number, "free" or a table, and not true or false')
+    value = {} if value == "free" else value
+    return Free.model_validate(value) if isinstance(value, dict) else value
+
+
+#: A number fixes a parameter.
+Unknown = Annotated[float | Free, BeforeValidator(_free_by_name)]
+
+
+class LikelihoodSettings(Section):
+    """The model of BB. Amplitudes are D_ℓ at ℓ = 80 in µK², at 353 GHz and at 23 GHz."""
+
+    r: Unknown = Free()
+    lensing: Unknown = 1.0
+    dust_amplitude: Unknown = Free()
+    dust_slope: Unknown = Free(mean=-0.42, sigma=0.3)
+    dust_index: Unknown = Free(mean=1.54, sigma=0.1)
+    synchrotron_amplitude: Unknown = 0.0
+    synchrotron_slope: Unknown = -0.8
+    synchrotron_index: Unknown = -3.1
+    correlation: Unknown = 0.0
+    # The sampler
+    walkers: Annotated[int, Field(ge=20, le=10_000)] = 32
+    steps: Annotated[int, Field(ge=2, le=1_000_000)] = 1000
+    discard: Annotated[int, Field(ge=0)] = 200
+
+    @model_validator(mode="after")
+    def _some_kept(self) -> Self:
+        if self.discard >= self.steps:
+            raise ValueError("likelihood.discard must be below likelihood.steps")
+        return self
+
+
 class Settings(Sections):
     """All settings. Each section may be given as a dict: `Settings(sky={"nside": 256})`."""
 
@@ -328,6 +384,7 @@ class Settings(Sections):
     cleaning: CleaningSettings = CleaningSettings()
     solver: SolverSettings = SolverSettings()
     run: RunSettings = RunSettings()
+    likelihood: LikelihoodSettings = LikelihoodSettings()
     #: Values of the instrument's named constants, in SI units, in place of the nominal ones.
     constants: dict[str, float | tuple[float, ...]] = {}
 
