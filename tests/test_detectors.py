@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import qubicml
 from operators.noise.templates import ScanWeights, TemplateWeights
 from qubicml.cli import app
+from qubicml.data.baselines import Templates
 from qubicml.data.faults import Faults
 
 EVERYTHING = {"offset": 1000, "drift": 100, "sweep_synchronous": 30, "glitches": 1, "jumps": 0.2}
@@ -215,6 +216,23 @@ def test_templates_are_marginalised_exactly():
     expected[np.ix_(valid, valid)] = np.linalg.inv(covariance[np.ix_(valid, valid)])
     np.testing.assert_allclose(weights(torch.eye(30).double()[:, None])[:, 0], expected, atol=1e-6)
     assert weights.count_valid() == valid.sum() - 3
+
+
+def test_templates_do_not_slow_the_solve():
+    acquisition = make_acquisition(8, scan=SWEEPS, noise={"years": 300})
+    tod, pointing = observed(acquisition).tod[0], acquisition.pointing
+    white, scans = qubicml.NoiseModel.of(acquisition), []
+    for start, stop in (0, 1000), (1000, 2000):
+        azimuth = pointing.azimuth[start:stop]
+        basis = replace(Templates.most_for(azimuth), in_time=10, in_azimuth=3).at(azimuth)
+        scans.append(ScanWeights(start, white.weights(acquisition.part(start, stop)), basis))
+
+    def passes(weights):
+        equations = qubicml.MapEquations(acquisition.operator(), weights)
+        return qubicml.ConjugateGradient(equations, qubicml.TwoLevel(equations)).solve(tod).passes
+
+    blind = TemplateWeights(acquisition.timeline_space, white.sigma, scans)
+    assert passes(blind) < 1.5 * passes(white.weights(acquisition))
 
 
 def test_only_the_faulty_member_of_a_batch_is_cleaned(sound):

@@ -19,7 +19,6 @@ SOLVE_ERROR = 0.02
 PROBE_ERROR = 0.06
 MAX_PROBES = 8
 PASS_BUDGET = 50  # after which no new probe is started
-TEMPLATE_EFFORT = 5  # templates leave a few weak modes, which hold much of the variance in I
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,14 @@ def pixel_covariance(equations: MapEquations, precondition: LinearMap) -> PixelC
 
     generator = torch.Generator().manual_seed(0)
     products, counts = torch.zeros_like(root), torch.zeros_like(root)
-    passes, variance, effort = 0, 0.0, TEMPLATE_EFFORT if equations.has_templates else 1
+    passes, variance = 0, 0.0
     for probes in range(1, MAX_PROBES + 1):
         signs = random_signs(probed.shape, generator) * probed
         solution, used = solve_to_share(
             partial(equations, precision=torch.float32),
             precondition,
             equations.from_pixels(times(unwhiten, signs)),
-            SOLVE_ERROR / effort,
+            SOLVE_ERROR,
         )
         whitened = times(unwhiten.mT, equations.by_pixel(solution))
         products += whitened[..., None] * signs[..., None, :]
@@ -68,7 +67,7 @@ def pixel_covariance(equations: MapEquations, precondition: LinearMap) -> PixelC
         along = (whitened * signs * on_patch).sum(1)
         across = (whitened.square() * on_patch).sum(1) - along**2 / on_patch.sum(1).clamp(min=1)
         variance += (2 * across / along**2).nan_to_num(0, 0).max().item()
-        if variance < (PROBE_ERROR * probes) ** 2 or passes >= PASS_BUDGET * effort:
+        if variance < (PROBE_ERROR * probes) ** 2 or passes >= PASS_BUDGET:
             break
 
     def pooled(values: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from operators.instrument.polarisation import HalfWavePlate, Polariser
 from operators.instrument.projection import Projection
 from operators.instrument.regrouping import BandSum, Embedding, SubBands
 from operators.instrument.scalings import Scaling
+from operators.noise.templates import TemplateWeights
 from operators.noise.white import WhiteWeights
 
 # For the blocks under an operator that mixes pixels. They leave each pixel's σ good to about 10%.
@@ -121,7 +122,8 @@ class Rows:
         self, nodes: NDArray, shares: NDArray, count: int, most: int, within: tuple[int, int]
     ) -> Tensor:
         """ZᵀHᵀWHZ for each group, in units of `gain`². See `normal_matrix.coarse_matrix`."""
-        part = partial(coarse_matrix, count=count, most=most, within=within)
+        baselines = self.white.baselines if isinstance(self.white, TemplateWeights) else []
+        part = partial(coarse_matrix, count=count, most=most, within=within, baselines=baselines)
         return self._assemble(part, nodes, shares)
 
 

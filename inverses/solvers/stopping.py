@@ -21,9 +21,6 @@ JUDGED_MARGIN = 3
 # to measure by how much.
 LEAST_PASSES = 3
 LEAST_AMPLIFICATION = 1.5
-# Templates in the weights leave a few smooth modes weak, unknown to M. Their error is large on the
-# map while it is small in eᵀAe, so only this share of that is allowed.
-TEMPLATE_CAUTION = 0.005
 
 
 @dataclass(frozen=True)
@@ -145,5 +142,4 @@ class Monitor:
         # Each further map on a focal plane adds smooth modes whose errors eᵀAe weighs too little.
         neighbours = max(len(equations.patch) // equations.groups - 1, 1)
         allowed = self.stopping.noise_share * int(equations.patch.sum()) / neighbours
-        allowed *= TEMPLATE_CAUTION if equations.has_templates else 1
         return allowed * min(chi_squared / freedom, 1.0)

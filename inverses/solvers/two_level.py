@@ -13,7 +13,9 @@ from torch import Tensor
 from inverses.solvers.lattice import lattice
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.map_term import MapTerm
+from inverses.solvers.normal import PATCH_SHARE
 from inverses.solvers.pixel_blocks import by_pixel, damped, from_pixels, inverse_root
+from inverses.solvers.zero_level import even_on_patch
 from operators.core.base import LinearKernel, Operator
 from operators.core.spaces import SpaceError
 
@@ -116,6 +118,8 @@ def _build(equations: MapEquations) -> dict[str, Tensor]:
     if equations.prior_weights is not None and not equations.unfused:
         prior = equations.by_pixel(equations.prior_weights) / unit
         extra += torch.diag_embed(_restrict(prior, *taps, count))
+    if equations.has_templates:
+        matrices += _zero_level(equations, *taps, count)
     by_node = matrices.view(-1, count, size, count, size)
     by_node.diagonal(dim1=1, dim2=3).add_(extra.permute(0, 2, 3, 1))
     node_root = inverse_root(node_blocks, stokes)
@@ -158,6 +162,16 @@ def _coarse_matrices(equations: MapEquations, nodes: NDArray, shares: NDArray, r
     for matrices in equations.each(part):
         total = matrices.add_(total)
     return equations.total(total)
+
+
+def _zero_level(equations: MapEquations, nodes: Tensor, shares: Tensor, count: int) -> Tensor:
+    """ZᵀuuᵀZ, for the terms with which the equations hold the monopoles that templates hide."""
+    deep = equations.depth > PATCH_SHARE  # nearly the patch, and known without a pass
+    even = even_on_patch(equations.by_map(equations.diagonal), deep) / equations.gain
+    apart = torch.eye(len(even))[..., None, None] * even
+    columns = equations.by_pixel(apart.reshape(-1, *equations.space.shape)).movedim(0, -1)
+    coarse = _restrict(columns, nodes, shares, count).flatten(1, 2).float()
+    return coarse @ coarse.mT
 
 
 def _sparse_product(matrix: sparse.csr_array, values: Tensor) -> Tensor:

@@ -12,6 +12,14 @@ LEAST_WEIGHT = 1e-4
 USUAL_WEIGHT = 4.0
 
 
+def even_on_patch(diagonal: Tensor, patch: Tensor) -> Tensor:
+    """The u of `ZeroLevel` for every map, as (map, stokes, pixel)."""
+    even = torch.zeros_like(diagonal)
+    size = (USUAL_WEIGHT * diagonal[:, 0].sum(-1)).sqrt() / patch.sum(-1).clamp(min=1)
+    even[:, 0] = patch * size[:, None]
+    return even
+
+
 class ZeroLevel:
     """A term u uᵀ for each map whose monopole A leaves free, with u even in I on its patch.
 
@@ -32,9 +40,7 @@ class ZeroLevel:
             monopole[number, 0] = 1
             kept[number] = normal(monopole)[number, 0].sum()
         self.lost = (kept < LEAST_WEIGHT * weights) & patch.any(-1)
-        self.even = torch.zeros_like(diagonal)
-        size = (USUAL_WEIGHT * weights).sqrt() / patch.sum(-1).clamp(min=1)
-        self.even[:, 0] = patch * (size * self.lost)[:, None]
+        self.even = even_on_patch(diagonal, patch) * self.lost[:, None, None]
 
     def __call__(self, values: Tensor) -> Tensor:
         return self.even * (self.even * values).sum((-2, -1), keepdim=True)

@@ -3,20 +3,32 @@
 Each is over the plane's m pairs of map and Stokes parameter. The pointing's gains must be near one.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from operators.backends.cpu.driver import between_flushes, tile_scratch
-from operators.backends.cpu.normal_blocks import Terms, add_coarse_matrix, add_pixel_blocks
+from operators.backends.cpu.normal_blocks import (
+    Terms,
+    add_coarse_matrix,
+    add_coarse_overlaps,
+    add_pixel_blocks,
+)
 from operators.backends.cpu.simd import LANES
 from operators.backends.cpu.threads import in_threads
 from operators.backends.rows import Rows
 from operators.instrument.fused_pointing import FusedPointing
+from operators.noise.templates import LEAST_POWER
 
 PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.float32)], align=True)
 GOLDEN_RATIO = (1 + 5**0.5) / 2
+# A detector's templates are fitted on at least so many of its rows, and so many for each template.
+# The fit then takes only a few per cent from the modes that have nothing to do with them.
+LEAST_ROWS, ROWS_PER_TEMPLATE = 64, 16
+TEMPLATES_AT_ONCE = 512  # over all detectors
 
 
 def pixel_blocks(
@@ -66,11 +78,16 @@ def coarse_matrix(
     count: int,
     most: int,
     within: tuple[int, int],
+    baselines: Sequence[tuple[int, NDArray]] = (),
 ) -> Tensor:
     """ZᵀHᵀ mask H Z as (node × m, node × m) in float32, estimated from at `most` rows.
 
     Z gives pixel p the value Σ_k shares[p, k] · x[nodes[p, k]], from `count` nodes. These
     samples start at `within[0]` of a scan of `within[1]`, over all of which the rows are spread.
+
+    `baselines` has each scan's first sample and its orthonormal templates, as (sample, template).
+    Each detector's are marginalised by a fit on the picked rows alone. That keeps the matrix
+    positive, and leaves exactly the modes free that the templates hide.
     """
     rows, weights = _rows(pointing, plane, mask)
     table, stokes, taps = pointing.table, len(pointing.sky.stokes), nodes.shape[1]
@@ -88,7 +105,17 @@ def coarse_matrix(
         add_coarse_matrix(picks, rows, *spread, out, *scratch)
         return torch.from_numpy(out)
 
-    picks = _pick_rows(rows, weights, most, *within)
+    def overlaps(picks: NDArray, templates: NDArray) -> Tensor:
+        out = np.zeros((len(picks), slots, templates.shape[-1], LANES), np.float32)
+        scratch = tile_scratch(rows)[0][0], _terms(rows, slots, taps)
+        add_coarse_overlaps(picks, templates, rows, *spread, out, *scratch)
+        return torch.from_numpy(out)[..., :stokes].transpose(1, 2).reshape(-1, slots * stokes)
+
+    scans = [_pick_detectors(rows, weights, most, *within, *scan) for scan in baselines]
+    if scans:
+        picks = np.concatenate([own.ravel() for own in scans])
+    else:
+        picks = _pick_rows(rows, weights, most, *within)
     # Rows whose two brightest peaks fall on the same nodes add to the same blocks: group them.
     entries = picks["detector"] * len(rows.peaks)
     first, second = (
@@ -97,7 +124,13 @@ def coarse_matrix(
     )
     half = _total(in_threads(work, picks[np.argsort(first * slots + second)]))
     half = half[..., :stokes, :stokes].transpose(1, 2).reshape(slots * stokes, -1)
-    return half + half.T
+    matrix = half + half.T
+    for own, (start, basis) in zip(scans, baselines, strict=True):
+        if basis.size:
+            for some in np.array_split(own, -(-len(own) * basis.shape[1] // TEMPLATES_AT_ONCE)):
+                hidden = overlaps(some, _orthonormal(basis[some["sample"] - start], some["weight"]))
+                matrix.addmm_(hidden.T, hidden, alpha=-1)
+    return matrix
 
 
 def _pick_rows(rows: Rows, mask: NDArray, most: int, first: int, samples: int) -> NDArray:
@@ -114,6 +147,33 @@ def _pick_rows(rows: Rows, mask: NDArray, most: int, first: int, samples: int) -
     if mask.size:
         picks["weight"] *= mask[picks["detector"], picks["sample"]]
     return picks
+
+
+def _pick_detectors(
+    rows: Rows, mask: NDArray, most: int, first: int, samples: int, start: int, basis: NDArray
+) -> NDArray:
+    """One scan's share of the rows as (detector, row), with enough of each to fit its `basis`."""
+    detectors, (length, templates) = rows.pixels.shape[2] // len(rows.peaks), basis.shape
+    wanted, random = most * length / samples, np.random.default_rng(first + start)
+    each = min(round(max(wanted / detectors, LEAST_ROWS, ROWS_PER_TEMPLATE * templates)), length)
+    count = min(max(round(wanted / each), 1), detectors)
+    picks, edges = np.empty((count, each), PICK), np.arange(each + 1) * length // each
+    # Even steps could keep time with the sweeps or with the half-wave plate.
+    picks["sample"] = start + random.integers(edges[:-1], edges[1:], picks.shape)
+    picks["detector"] = random.choice(detectors, (count, 1), replace=False)
+    picks["weight"] = np.diff(edges) * detectors / count
+    if mask.size:
+        picks["weight"] *= mask[picks["detector"], picks["sample"]]
+    return picks
+
+
+def _orthonormal(templates: NDArray, weights: NDArray) -> NDArray:
+    """w T (TᵀwT)^−½ for each detector, from T as (detector, row, template)."""
+    weighted = templates * weights[..., None]
+    powers, axes = np.linalg.eigh(weighted.swapaxes(1, 2) @ templates)
+    kept = powers > LEAST_POWER * powers[:, -1:]
+    scales = kept / np.sqrt(np.where(kept, powers, 1))
+    return (weighted @ (axes * scales[:, None])).astype(np.float32)
 
 
 def _rows(pointing: FusedPointing, plane: int, mask: Tensor | None) -> tuple[Rows, NDArray]:

@@ -66,6 +66,11 @@ class TemplateWeights(WhiteWeights):
                 target[..., scan.samples] = scan.weigh(source[..., scan.samples])
         return targets.reshape(values.shape).to(values.device)
 
+    @property
+    def baselines(self) -> list[tuple[int, NDArray]]:
+        """Each scan's first sample, and its templates made orthonormal, as (sample, template)."""
+        return [(scan.samples.start, scan.basis.numpy()) for scan in self._scans]
+
     def valid_by_detector(self) -> NDArray:
         """Less one for each template."""
         counts = super().valid_by_detector()

@@ -33,7 +33,6 @@ from qubicml.mapmaking.trial_skies import TrialSkies
 
 MOST_ROUNDS = 10
 ROUND_PASSES = 80  # the sky need not be converged to be taken out
-ROUND_SLACK = 20  # nor need the weak modes that templates leave, which the residual hardly feels
 SETTLED = 0.05  # the relative change in the repairs, or in the residual, that ends the rounds
 
 
@@ -96,8 +95,7 @@ def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None
 
 def _solve(dataset: Dataset, chain: Chain) -> FirstMap:
     equations = map_equations(dataset, chain=chain)
-    share = Stopping.noise_share * (ROUND_SLACK if equations.has_templates else 1)
-    solve = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES, noise_share=share)).solve
+    solve = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES)).solve
     return FirstMap(equations, solve_about_monopole(equations, solve, dataset.read)[0].sky)
 
 

@@ -1,10 +1,10 @@
 """Parts of the normal matrix HᵀH: its block on each pixel, or all of it on a coarse grid.
 
-Both kernels add half of Σ weight · h hᵀ over rows h of H, so the matrix is `out` + `out`ᵀ.
+A matrix gets half of Σ weight · h hᵀ over rows h of H, so the whole of it is `out` + `out`ᵀ.
 A 3×3 block is stored as three quads.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -118,6 +118,23 @@ def add_pixel_blocks(
 
 
 @kernel
+def _coarse_row(
+    pick: Any, rows: Rows, nodes: NDArray, shares: NDArray, responses: NDArray, terms: Terms
+) -> int:
+    """Put one row of H Z in `terms`, and return their count."""
+    peaks = len(rows.peaks)
+    count, t, start = 0, pick.sample, pick.detector * peaks
+    for band in range(len(rows.mixing)):
+        fill_responses(rows, band, t, start, start + peaks, responses)
+        for peak in range(peaks):
+            pixel, response = rows.pixels[band, t, start + peak], load(responses, peak)
+            for k in range(nodes.shape[1]):
+                node, share = nodes[pixel, k], shares[pixel, k]
+                count = _add_terms(terms, count, rows.mixing[band], node, response, share)
+    return count
+
+
+@kernel
 def add_coarse_matrix(
     picks: NDArray,
     rows: Rows,
@@ -131,16 +148,8 @@ def add_coarse_matrix(
 
     `picks` are the rows of H to add, as records of sample, detector and weight.
     """
-    peaks = len(rows.peaks)
     for pick in picks:
-        count, t, start = 0, pick.sample, pick.detector * peaks
-        for band in range(len(rows.mixing)):
-            fill_responses(rows, band, t, start, start + peaks, responses)
-            for peak in range(peaks):
-                pixel, response = rows.pixels[band, t, start + peak], load(responses, peak)
-                for k in range(nodes.shape[1]):
-                    node, share = nodes[pixel, k], shares[pixel, k]
-                    count = _add_terms(terms, count, rows.mixing[band], node, response, share)
+        count = _coarse_row(pick, rows, nodes, shares, responses, terms)
         for i in range(count):
             slot = terms.slots[np.uint64(i)]
             line, left = out[slot], _left_factor(terms.responses, i, pick.weight)
@@ -148,3 +157,26 @@ def add_coarse_matrix(
                 _add_outer(line, terms.slots[np.uint64(j)], left, load(terms.responses, j))
             left = _left_factor(terms.responses, i, pick.weight * out.dtype.type(0.5))
             _add_outer(line, slot, left, load(terms.responses, i))
+
+
+@kernel
+def add_coarse_overlaps(
+    picks: NDArray,
+    templates: NDArray,
+    rows: Rows,
+    nodes: NDArray,
+    shares: NDArray,
+    out: NDArray,
+    responses: NDArray,
+    terms: Terms,
+) -> None:
+    """Σ template · h over each group of rows h of H Z, as in `add_coarse_matrix`.
+
+    `picks` is (group, row), and `templates` has one more axis. `out` is (group, slot, template, 4).
+    """
+    for group in range(len(picks)):
+        for row, pick in enumerate(picks[group]):
+            for i in range(_coarse_row(pick, rows, nodes, shares, responses, terms)):
+                line, response = out[group, terms.slots[np.uint64(i)]], load(terms.responses, i)
+                for k, value in enumerate(templates[group, row]):
+                    store(line, k, multiply_add(response, splat(value), load(line, k)))
