@@ -72,8 +72,8 @@ def test_with_the_true_sky_outside_the_patch_the_maps_are_theirs(samples, fmm):
 def test_the_commands_need_no_other_argument(samples, run, name):
     status, said = run("import", samples / name, "-o", "obs.h5")
     assert status == 0 and "qubicsoft's astrometry" in said and "external maps" in said
-    assert run("reconstruct", "obs.h5", "-o", "alone.fits")[0] == 0
-    assert run("reconstruct", "obs.h5", "--external", "-o", "planck.fits")[0] == 0
+    assert run("reconstruct", "obs.h5", "--no-external", "-o", "alone.fits")[0] == 0
+    assert run("reconstruct", "obs.h5", "-o", "planck.fits")[0] == 0
     alone, helped = (qubicml.read_maps(name) for name in ("alone.fits", "planck.fits"))
     seen = alone.coverage > 0
     assert np.isfinite(helped.sky[:, 1][seen]).mean() > np.isfinite(alone.sky[:, 1][seen]).mean()

@@ -89,9 +89,9 @@ def reconstruct(
     prior_fwhm: Annotated[
         float | None, Option(help="Its beam in degrees, if finer than the maps'.")
     ] = None,
-    external: Annotated[
+    no_external: Annotated[
         bool,
-        Option("--external", help="Use the observations' external maps outside the patch."),
+        Option("--no-external", help="Leave out the external maps that the observations hold."),
     ] = False,
     fit_file: Annotated[
         Path | None, Option("--fit", help="Use the instrument that calibrate measured.")
@@ -117,18 +117,16 @@ def reconstruct(
     from qubicml.data.splits import require_splits
     from qubicml.diagnosis.search import explained_failure
     from qubicml.files.maps_file import split_paths
+    from qubicml.mapmaking.outside import own_prior
 
     ranks, splits = world(), [name.strip() for text in split or [] for name in text.split(",")]
     inputs = [*observation_files, network, fit_file, *(prior or []), *map(Path, prior_noise or [])]
     beside = [path for name in dict.fromkeys(splits) for path in split_paths(output, name)]
     check_outputs([output, save_network, errors_file, *beside], inputs, overwrite)
-    if network and (form or prior or external or estimate_noise):
+    if network and (form or prior or estimate_noise):
         raise InputError(
-            "--external, --form, --prior and --estimate-noise go with a new network, not with "
-            "--network"
+            "--form, --prior and --estimate-noise go with a new network, not with --network"
         )
-    if prior and external:
-        raise InputError("give the sky outside the patch with --prior or --external, not both")
     if method is Method.pcg and form not in (None, Form.unbiased):
         raise InputError("--form chooses a network, so it cannot go with --method pcg")
     if (prior_noise or prior_fwhm) and not prior:
@@ -153,7 +151,7 @@ def reconstruct(
             solver={k: v for k, v in limits.items() if v is not None}
         ).solver
         known = _prior(acquisition, prior, prior_noise or [], prior_fwhm, unit) if prior else None
-        known = qubicml.prior_outside_patch(dataset) if external else known
+        known = known if prior or network or no_external else own_prior(dataset)
 
         def show(solution: "Solution") -> None:
             residual = f", residual {solution.history[-1]:.1e}" if solution.history else ""
@@ -190,6 +188,8 @@ def reconstruct(
         return
 
     print(summary(output, maps))
+    if known and not prior:
+        print("  the sky outside the patch is from the external maps")
     if len(dataset) > 1:
         for name, value in maps.chi_squared.by_file.items():
             print(f"  {name}: reduced χ² {value:.4g}")

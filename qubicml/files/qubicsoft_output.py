@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from qubicml.data.external import ExternalMap
 from qubicml.data.observation import Observation
 from qubicml.data.pointing_file import pointing_from_fields, stored_fields
-from qubicml.data.simulation import smooth
 from qubicml.errors import InputError, reading
 from qubicml.files.qubicsoft_dict import settings_from_dict
 from qubicml.files.qubicsoft_params import noise_of_pipeline, planck_bands
@@ -157,7 +156,7 @@ def _planck_of_cmm(
         mixing, fwhm = file["Atrue"][own].mean(0).T, file["fwhm_in"][own][-1]
         mixing = healpy.ud_grade(mixing, nside) if mixing.ndim == 2 else mixing
         true = (components * mixing.reshape(len(components), -1, 1)).sum(0).T
-        true = smooth(true[None], nside, fwhm)[0] if fwhm else true
+        true = healpy.smoothing(true, fwhm=fwhm) if fwhm else true
         sigma = _planck_noise(sky.T - true, file["seenpix"][()], params["PLANCK"])
         external.append(ExternalMap(sky.T, sigma, file["nus_in"][own], np.degrees(fwhm)))
     return external

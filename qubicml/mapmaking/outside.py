@@ -1,5 +1,6 @@
 """External maps as the sky outside the patch, which the side peaks see but hardly measure."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,6 +22,7 @@ from qubicml.sky.emission import Component, emission
 DUST = Component(1.0, 353, 1.54, temperature=20)
 LOWEST_GHZ = 90  # below which synchrotron is not faint beside the dust
 BEAM_SLACK = 1.05  # a beam may be wider than a map's by this factor
+NEGLIGIBLE_BEAM = 0.2  # of a pixel's side
 LEAST_SIGMA = 1e-3  # in µK, for a noiseless map
 
 
@@ -46,6 +48,17 @@ def prior_outside_patch(sources: Sources, external: Sequence[ExternalMap] | None
     return external_prior(acquisition, skies, sigma)
 
 
+def own_prior(dataset: Dataset) -> Prior | None:
+    """That from the external maps which came with the observations, if they can serve."""
+    if not (external := dataset.external):
+        return None
+    try:
+        return prior_outside_patch(dataset, external)
+    except InputError as error:
+        warnings.warn(f"the external maps are not used, since {error}", stacklevel=2)
+        return None
+
+
 def _patch(dataset: Dataset) -> NDArray:
     """(map, pixel). The hit map is the same for any noise, so none need be estimated for it."""
     noise = [x.noise or NoiseModel.of(x.acquisition(0, 1)) for x in dataset.members]
@@ -57,7 +70,9 @@ def _patch(dataset: Dataset) -> NDArray:
 
 def _under_beam(external: ExternalMap, fwhm_deg: float) -> NDArray:
     extra = np.radians(np.sqrt(max(fwhm_deg**2 - external.fwhm_deg**2, 0)))
-    return smooth(external.sky[None], external.nside, extra)[0]
+    # A beam far below the pixels' size changes a map by less than its transforms would ring.
+    negligible = extra < NEGLIGIBLE_BEAM * np.sqrt(np.pi / 3) / external.nside
+    return external.sky if negligible else smooth(external.sky[None], external.nside, extra)[0]
 
 
 def _mixture(

@@ -11,6 +11,7 @@ from qubicml.errors import InputError
 from qubicml.mapmaking.map_maker import Form, MapMaker, Method, Sources
 from qubicml.mapmaking.maps import Maps
 from qubicml.mapmaking.network import Network
+from qubicml.mapmaking.outside import own_prior
 from qubicml.mapmaking.training import TRAINING_SKIES, training_examples
 from qubicml.settings import SolverSettings
 
@@ -67,12 +68,14 @@ def reconstruct(
 
     PCG's `preconditioner` is qubicsoft's 1/(Hᵀ1), or the network. The `solver` says when to stop,
     and is by default the settings'. `splits` names ways to halve the data, for null maps.
+    The `prior` is by default that of the observations' own external maps, outside the patch.
     """
     chosen = method_of(method, preconditioner)
     if network is not None and (prior is not None or solver is not None):
         raise InputError("a network carries its own prior and solver: give them when it is set up")
     if network is None:
-        network = MapMaker(observation, prior=prior, solver=solver)
+        dataset = Dataset.of(observation)
+        network = MapMaker(dataset, prior=prior or own_prior(dataset), solver=solver)
         if chosen == "pcg with the network":
             network.train()
         observation = network.dataset
