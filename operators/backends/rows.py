@@ -21,7 +21,8 @@ class Rows(NamedTuple):
     weights: NDArray  # (sub-band, 2, entry): w_I, w_P
     mixing: NDArray  # (sub-band, map): each sub-band's sky as a sum of maps
     layers: NDArray  # (sub-band,): its number among the distinct rows of `mixing`
-    peaks: tuple[int, ...]  # as long as a detector has entries, which unrolls their loops
+    #: As long as a detector has entries. A tuple unrolls their loops.
+    peaks: tuple[int, ...] | NDArray
 
 
 class Runs(NamedTuple):

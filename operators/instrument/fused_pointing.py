@@ -20,6 +20,8 @@ from operators.instrument.peak_table import PeakTable
 from operators.instrument.regrouping import mix_bands
 
 CACHED_VALUES = 2**17
+# These numbers of entries have kernels of their own. All others share one, which is compiled once.
+UNROLLED_PEAKS = (9, 36)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +92,7 @@ class FusedPointing:
         table, bands = self.table, self.bands_of(plane)
         weights = self.peak_weights[bands, None] * self.response.swapaxes(0, 1)[bands, ..., None]
         weights = weights.repeat(table.taps, axis=-1)
+        peaks = weights.shape[-1]
         return Rows(
             pixels=np.empty((0, 0, 0), np.uint32),
             shares=table.shares[bands],
@@ -99,7 +102,7 @@ class FusedPointing:
             weights=_aligned(weights.reshape(len(weights), 2, -1), dtype, BATCH_LANES),
             mixing=_aligned(self.mixing[bands, self.maps_of(plane)], dtype),
             layers=np.unique(self.mixing[bands], axis=0, return_inverse=True)[1].ravel(),
-            peaks=(0,) * weights.shape[-1],
+            peaks=(0,) * peaks if peaks in UNROLLED_PEAKS else np.empty(peaks, np.uint8),
         )
 
     def pixel_pairs(self) -> tuple[NDArray | slice, NDArray | slice]:
@@ -201,7 +204,7 @@ class CompiledPointing(nn.Module):
         for plane, (pass_, scale) in enumerate(zip(self.passes, self.scales, strict=True)):
             own, mixing = pointing.maps_of(plane), pass_.layer_mixing
             run = backend.run
-            if run is run_on_cpu and suits_pairs(pass_):
+            if run is run_on_cpu and suits_pairs(pass_, len(values)):
                 run, mixing = run_pairs, torch.eye(2)
             layers = None if skies is None else _mix(mixing, skies[:, own])
             sums = run(pass_, layers, None if timelines is None else timelines[:, plane])

@@ -1,6 +1,6 @@
 """From a smooth sky's averages over pixels to its values on a finer grid."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,9 @@ from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
 from torch import Tensor
 
-from operators.core.base import Operator
+from operators.backends.cpu.stencils import gather_from_children, spread_to_children
+from operators.backends.cpu.threads import in_threads
+from operators.core.base import LinearKernel, Operator
 from operators.core.spaces import SkySpace, SpaceError
 
 STENCIL = 21  # pixels that an interpolated value is taken from: five by five, less the corners
@@ -78,9 +80,12 @@ def _stencils_of_tile(nside: int, finer: int, tile: int) -> Stencils:
     among[:, -1, -1] = 0
     toward = _correlation(here, there, (1 + 1 / children) / 12)
     weights = torch.linalg.solve(among, torch.nn.functional.pad(toward, (0, 0, 0, 1), value=1))
-    weights = (weights - weights.mean(-1, keepdim=True))[:, :STENCIL].mT.float().numpy()
+    weights = (weights - weights.mean(-1, keepdim=True))[:, :STENCIL].mT.numpy()
+    weights[..., 0] += 1 - weights.sum(-1)
     phases = transport(known, centres), transport(centres, wanted)
-    return Stencils(sources, weights, *(x.astype(np.complex64) for x in phases))
+    return Stencils(
+        sources, weights.astype(np.float32, "C"), *(x.astype(np.complex64) for x in phases)
+    )
 
 
 def stencils_of(nside: int, finer: int, pixels: NDArray) -> Stencils:
@@ -95,7 +100,7 @@ def stencils_of(nside: int, finer: int, pixels: NDArray) -> Stencils:
 
 
 class SmoothInterpolation(Operator):
-    """child = pixel + Σ weight · (neighbour − pixel), from a sky's pixels to a `finer` nside.
+    """child = Σ weight · pixel over the nearest pixels, from a sky's pixels to a `finer` nside.
 
     The children of a pixel average to its value. Q and U are carried between the pixels' bases by
     parallel transport. It gives the children of the NESTED `pixels`, whose neighbours within two
@@ -112,7 +117,7 @@ class SmoothInterpolation(Operator):
 
     def __init__(self, space: SkySpace, finer: int, pixels: NDArray) -> None:
         stencils = stencils_of(space.nside, finer, pixels)
-        position = np.full(12 * space.nside**2, -1)
+        position = np.full(12 * space.nside**2, -1, np.int32)
         held = Healpix_Base(space.nside, "NEST").ring2nest(space.pixel_numbers)
         position[held] = np.arange(len(held))
         stencils = stencils._replace(sources=position[stencils.sources])
@@ -126,22 +131,27 @@ class SmoothInterpolation(Operator):
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
-        near = _by_pixel(values)[self.sources]
-        near = _turned(near, self.inward, 1)
-        own = near[:, :1]
-        details = self.weights.to(values.dtype) @ (near - own).flatten(2)
-        children = _turned(details.unflatten(2, near.shape[2:]).add_(own), self.outward, 1)
-        return _from_pixels(children.flatten(0, 1), values)
+        return LinearKernel.apply(values, partial(self._run, False), partial(self._run, True))
 
     def adjoint(self, values: Tensor) -> Tensor:
-        children = _by_pixel(values).unflatten(0, self.outward.shape[:2])
-        children = _turned(children, self.outward, -1)
-        near = self.weights.to(values.dtype).mT @ children.flatten(2)
-        near = near.unflatten(2, children.shape[2:])
-        near[:, 0] += children.sum(1) - near.sum(1)
-        near = _turned(near, self.inward, -1).flatten(0, 1)
-        sums = near.new_zeros(self.input_space.shape[-1], *near.shape[1:])
-        return _from_pixels(sums.index_add_(0, self.sources.flatten(), near), values)
+        return LinearKernel.apply(values, partial(self._run, True), partial(self._run, False))
+
+    def _run(self, transposed: bool, values: Tensor) -> Tensor:
+        given = values.reshape(-1, *values.shape[-2:]).contiguous().numpy(force=True)
+        space = self.input_space if transposed else self.output_space
+        out = np.zeros((*given.shape[:2], space.shape[-1]), given.dtype)
+        stencils = tuple(getattr(self, name).numpy(force=True) for name in Stencils._fields)
+        stencils = stencils[0].view(np.uint32), *stencils[1:]
+
+        def work(numbers: NDArray) -> None:
+            scratch = np.empty((self.weights.shape[1 if transposed else 2], 3), given.dtype)
+            if transposed:
+                gather_from_children(numbers, stencils, out, given, scratch)
+            else:
+                spread_to_children(numbers, stencils, given, out, scratch)
+
+        in_threads(work, np.arange(len(given)))
+        return torch.from_numpy(out).reshape(*values.shape[:-1], -1).to(values.device)
 
     def extra_repr(self) -> str:
         return f"nside {self.input_space.nside} to {self.output_space.nside}"
@@ -152,21 +162,3 @@ def children_of(space: SkySpace, finer: int, pixels: NDArray) -> SkySpace:
     count = (finer // space.nside) ** 2
     nested = (pixels[:, None] * count + np.arange(count)).ravel()
     return space.replace(nside=finer, pixels=Healpix_Base(finer, "NEST").nest2ring(nested))
-
-
-def _by_pixel(skies: Tensor) -> Tensor:
-    """(..., stokes, pixel) as (pixel, stokes, the rest)."""
-    return skies.reshape(-1, *skies.shape[-2:]).permute(2, 1, 0).contiguous()
-
-
-def _from_pixels(values: Tensor, like: Tensor) -> Tensor:
-    return values.permute(2, 1, 0).reshape(*like.shape[:-1], -1)
-
-
-def _turned(values: Tensor, phases: Tensor, sense: int) -> Tensor:
-    """Values (..., stokes, the rest) with Q + iU times the phases, or their conjugates."""
-    if values.shape[-2] == 1:
-        return values
-    cos, sin = phases[..., :1].to(values.dtype), phases[..., 1:].to(values.dtype) * sense
-    i, q, u = values.unbind(-2)
-    return torch.stack([i, q * cos - u * sin, u * cos + q * sin], -2)

@@ -24,6 +24,7 @@ from operators.instrument.fused_pointing import FusedPointing
 from operators.noise.templates import LEAST_POWER
 
 PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.float32)], align=True)
+BRIGHT_PEAKS = 9  # of a detector in a sub-band, which come first and hold about 95% of its response
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 # A detector's templates are fitted on at least so many of its rows, and so many for each template.
 # The fit then takes only a few per cent from the modes that have nothing to do with them.
@@ -52,7 +53,7 @@ def pixel_blocks(
         larger[in_table] = owners[in_sky]
 
     def work(samples: NDArray) -> Tensor:
-        scratch = tile_scratch(rows)[0], _terms(rows, count * maps, taps=1)
+        scratch = tile_scratch(rows)[0], _terms(rows, count, taps=1)
         partial = torch.empty(count, maps, maps, 3, LANES)
         total = torch.zeros(count, maps, maps, stokes, stokes, dtype=torch.float64)
         for run in between_flushes(samples, rows, count):
@@ -91,7 +92,8 @@ def coarse_matrix(
     """
     rows, weights = _rows(pointing, plane, mask)
     table, stokes, taps = pointing.table, len(pointing.sky.stokes), nodes.shape[1]
-    slots = count * rows.mixing.shape[1]
+    maps = rows.mixing.shape[1]
+    size, bright = count * maps * stokes, min(len(rows.peaks), BRIGHT_PEAKS * table.taps)
     in_sky, in_table = pointing.pixel_pairs()
     spread = (
         np.zeros((len(table.pixels), taps), np.uint32),
@@ -100,16 +102,16 @@ def coarse_matrix(
     spread[0][in_table], spread[1][in_table] = nodes[in_sky], shares[in_sky]
 
     def work(picks: NDArray) -> Tensor:
-        out = np.zeros((slots, slots, 3, LANES), np.float32)
-        scratch = tile_scratch(rows)[0][0], _terms(rows, slots, taps)
-        add_coarse_matrix(picks, rows, *spread, out, *scratch)
+        out = np.zeros((count, count, maps, maps, 3, LANES), np.float32)
+        scratch = tile_scratch(rows)[0][0], _terms(rows, count, taps)
+        add_coarse_matrix(picks, rows, spread, bright, out, *scratch)
         return torch.from_numpy(out)
 
     def overlaps(picks: NDArray, templates: NDArray) -> Tensor:
-        out = np.zeros((len(picks), slots, templates.shape[-1], LANES), np.float32)
-        scratch = tile_scratch(rows)[0][0], _terms(rows, slots, taps)
-        add_coarse_overlaps(picks, templates, rows, *spread, out, *scratch)
-        return torch.from_numpy(out)[..., :stokes].transpose(1, 2).reshape(-1, slots * stokes)
+        out = np.zeros((len(picks), count, maps, templates.shape[-1], LANES), np.float32)
+        scratch = tile_scratch(rows)[0][0], _terms(rows, count, taps)
+        add_coarse_overlaps(picks, templates, rows, spread, bright, out, *scratch)
+        return torch.from_numpy(out)[..., :stokes].movedim(3, 1).reshape(-1, size)
 
     scans = [_pick_detectors(rows, weights, most, *within, *scan) for scan in baselines]
     if scans:
@@ -122,8 +124,8 @@ def coarse_matrix(
         spread[0][rows.pixels[0, picks["sample"], entries + peak], 0].astype(np.int64)
         for peak in (0, min(table.taps, len(rows.peaks) - 1))
     )
-    half = _total(in_threads(work, picks[np.argsort(first * slots + second)]))
-    half = half[..., :stokes, :stokes].transpose(1, 2).reshape(slots * stokes, -1)
+    half = _total(in_threads(work, picks[np.argsort(first * count + second)]))
+    half = half[..., :stokes, :stokes].permute(0, 2, 4, 1, 3, 5).reshape(size, size)
     matrix = half + half.T
     for own, (start, basis) in zip(scans, baselines, strict=True):
         if basis.size:
@@ -183,10 +185,14 @@ def _rows(pointing: FusedPointing, plane: int, mask: Tensor | None) -> tuple[Row
     return rows, np.empty((0, 0), np.float32) if mask is None else mask[plane].contiguous().numpy()
 
 
-def _terms(rows: Rows, slots: int, taps: int) -> Terms:
-    most = rows.mixing.size * len(rows.peaks) * taps
+def _terms(rows: Rows, nodes: int, taps: int) -> Terms:
+    bands, maps = rows.mixing.shape
+    most = bands * len(rows.peaks) * taps
     return Terms(
-        np.zeros(most, np.uint32), np.zeros(LANES * most, np.float32), np.zeros(slots, np.uint32)
+        np.zeros(most, np.uint32),
+        np.zeros((most, maps, LANES), np.float32),
+        np.zeros((most, 2), np.int64),
+        np.zeros(nodes, np.uint32),
     )
 
 

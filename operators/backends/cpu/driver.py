@@ -23,7 +23,8 @@ TILE_ENTRIES = 288
 HITS_BETWEEN_FLUSHES = 256
 # Fewer members than this are quicker one by one.
 LEAST_BATCH = 4
-# From so many pixels on, it pays to mix two maps at each reading rather than keep each mixture.
+# Two maps are best mixed at each reading. Only a batch on fewer pixels than this does better with
+# its own kernel, on each mixture.
 PAIRED_PIXELS = 100_000
 
 
@@ -51,10 +52,11 @@ def run_on_cpu(pass_: Pass, skies: Tensor | None, timelines: Tensor | None) -> T
     return torch.from_numpy(sums[0] if len(sums) == 1 else np.concatenate(sums)).mT
 
 
-def suits_pairs(pass_: Pass) -> bool:
-    """Whether its layers outgrow the cache, and are all mixtures of the same two maps."""
+def suits_pairs(pass_: Pass, members: int) -> bool:
+    """Whether its layers are all mixtures of the same two maps, and `run_pairs` is the quickest."""
     (layers, maps), table = pass_.layer_mixing.shape, pass_.table
-    return maps == 2 < layers and len(table.pixels) >= PAIRED_PIXELS and table.runs is None
+    one_by_one = members < LEAST_BATCH or len(table.pixels) >= PAIRED_PIXELS
+    return maps == 2 < layers and one_by_one and table.runs is None
 
 
 def run_pairs(pass_: Pass, maps: Tensor | None, timelines: Tensor | None) -> Tensor | None:
@@ -93,8 +95,8 @@ class _Driver:
         def start() -> tuple[NDArray, NDArray]:
             cells = aligned_zeros((1, len(self.pass_.table.pixels), 4, LANES), self.dtype)
             if maps is not None:
-                cells[0, :, ::2, : maps.shape[1]] = maps.permute(2, 0, 1).numpy()
-            return cells, cells[0, :, 1::2].swapaxes(0, 1)
+                cells[0, :, :2, : maps.shape[1]] = maps.permute(2, 0, 1).numpy()
+            return cells, cells[0, :, 2:].swapaxes(0, 1)
 
         def kernel(samples: NDArray, cells: NDArray) -> None:
             single_pass(samples, self.rows, *self.gains, cells, data, *tile_scratch(self.rows))
@@ -196,8 +198,8 @@ def _tile(rows: Rows) -> int:
 def tile_scratch(rows: Rows) -> tuple[NDArray, NDArray]:
     """Space for the responses and the values of one tile of detectors."""
     tile, dtype = _tile(rows), rows.basis.dtype
-    responses = aligned_zeros((len(rows.layers), tile * len(rows.peaks) * LANES), dtype)
-    return responses, np.empty(tile, dtype)
+    entries = -(-tile * len(rows.peaks) // BATCH_LANES) * BATCH_LANES
+    return aligned_zeros((len(rows.layers), entries * LANES), dtype), np.empty(tile, dtype)
 
 
 def between_flushes(

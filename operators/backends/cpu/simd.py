@@ -75,7 +75,30 @@ def _vectors_of(lanes: int) -> tuple[Any, Any]:
 
 
 load, splat = _vectors_of(LANES)
+load_pair, splat_pair = _vectors_of(2 * LANES)
 load_wide, splat_wide = _vectors_of(BATCH_LANES)
+
+
+@intrinsic
+def join(_: Any, low: Any, high: Any) -> Any:
+    """Two quads as one vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _shuffle(builder, arguments[0], list(range(2 * LANES)), arguments[1])
+
+    return Vector(low.dtype, 2 * LANES)(low, low), emit
+
+
+@intrinsic
+def spread_lanes(_: Any, quad: Any) -> Any:
+    """Three quads, each filled with one of the first three lanes."""
+    result = types.UniTuple(quad, 3)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        spread = [_shuffle(builder, arguments[0], [lane] * LANES) for lane in range(3)]
+        return context.make_tuple(builder, result, spread)
+
+    return result(quad), emit
 
 
 @intrinsic

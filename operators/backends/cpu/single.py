@@ -14,12 +14,15 @@ from operators.backends.cpu.simd import (
     BATCH_LANES,
     HAS_AVX512,
     LANES,
+    join,
     lane_sum,
     load,
     load_from,
+    load_pair,
     multiply_add,
     prefetch,
     splat,
+    splat_pair,
     store,
     store_quads,
     use_widest_vectors,
@@ -109,28 +112,24 @@ def _write(
 
 @kernel
 def _read_pair(
-    sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int, mixing: NDArray
+    sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int, mixing: Any
 ) -> float:
-    one = other = zero = splat(sky.dtype.type(0))
+    total = splat_pair(sky.dtype.type(0))
     for peak in range(peaks):
         e = np.uint64(first + peak)
-        response, cell = load(responses, e), 4 * pixels[e]
-        one = multiply_add(response, load(sky, cell), one)
-        other = multiply_add(response, load(sky, cell + 2), other)
-    return lane_sum(
-        multiply_add(one, splat(mixing[0]), multiply_add(other, splat(mixing[1]), zero))
-    )
+        response = load(responses, e)
+        total = multiply_add(join(response, response), load_pair(sky, 2 * pixels[e]), total)
+    return lane_sum(total * mixing)
 
 
 @kernel
 def _write_pair(
-    sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int, values: tuple
+    sky: NDArray, pixels: NDArray, responses: NDArray, first: int, peaks: int, values: Any
 ) -> None:
     for peak in range(peaks):
         e = np.uint64(first + peak)
-        response, cell = load(responses, e), 4 * pixels[e] + 1
-        store(sky, cell, multiply_add(response, splat(values[0]), load(sky, cell)))
-        store(sky, cell + 2, multiply_add(response, splat(values[1]), load(sky, cell + 2)))
+        response, cell = load(responses, e), 2 * pixels[e] + 1
+        store(sky, cell, multiply_add(join(response, response), values, load_pair(sky, cell)))
 
 
 @kernel
@@ -152,7 +151,7 @@ def single_pass(
 
     `cells` is (layer, pixel, 2, 4): the sky, and beside it the sum that is added to, so that
     reading a pixel also fetches its sum. `values` and `responses` are scratch space for one tile.
-    Or it is (1, pixel, 4, 4), with a *pair* of maps in each cache line, which sub-bands mix here.
+    Or it is (1, pixel, 4, 4): a *pair* of maps, which the sub-bands mix here, and then their sums.
     """
     peaks, bands, paired = len(rows.peaks), len(rows.layers), cells.shape[2] == 4
     detectors = rows.pixels.shape[2] // peaks
@@ -169,7 +168,8 @@ def single_pass(
                         prefetch(pixels, quad)  # the next tile's indices
                     fill_responses(rows, band, t, start, stop, response)
                     if read_gains.size and paired:
-                        sky, gains, mixing = cells[0], read_gains[band, first:], rows.mixing[band]
+                        sky, gains = cells[0], read_gains[band, first:]
+                        mixing = join(splat(rows.mixing[band, 0]), splat(rows.mixing[band, 1]))
                         for d in range(count):
                             read = _read_pair(sky, pixels, response, d * peaks, peaks, mixing)
                             values[d] += gains[d] * read
@@ -188,9 +188,10 @@ def single_pass(
                     pixels, response = rows.pixels[band, t, start:], responses[band]
                     gains = write_gains[band, first:]
                     if paired:
-                        sky, one, other = cells[0], rows.mixing[band, 0], rows.mixing[band, 1]
+                        sky = cells[0]
+                        mixing = join(splat(rows.mixing[band, 0]), splat(rows.mixing[band, 1]))
                         for d in range(count):
-                            both = values[d] * gains[d] * one, values[d] * gains[d] * other
+                            both = mixing * splat_pair(values[d] * gains[d])
                             _write_pair(sky, pixels, response, d * peaks, peaks, both)
                         continue
                     sky = cells[rows.layers[band]]
