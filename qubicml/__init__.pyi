@@ -130,6 +130,7 @@ from .mapmaking.equations import map_equations as map_equations
 from .mapmaking.goodness import ChiSquared as ChiSquared
 from .mapmaking.map_maker import MapMaker as MapMaker
 from .mapmaking.maps import Maps as Maps, Split as Split, rms_error as rms_error
+from .mapmaking.model_trials import model_for_timelines as model_for_timelines
 from .mapmaking.network import Network as Network
 from .mapmaking.outside import prior_outside_patch as prior_outside_patch
 from .mapmaking.prior import external_prior as external_prior

@@ -55,15 +55,19 @@ class Sections(Section):
 Model = TypeVar("Model", bound=Sections)
 
 
+def _fewest_sub_bands(earlier: dict[str, Any]) -> int:
+    return max(earlier.get("maps", 1), 2 if earlier.get("type") in ("DB", "UWB") else 1)
+
+
 class InstrumentSettings(Section):
     config: Literal["FI", "TD"] = "FI"
     type: Literal["single", "MB", "DB", "UWB"] = "single"
     relative_bandwidth: Annotated[float, Field(gt=0, le=0.37)] = 0.25
     frequency_ghz: float = 150
     bandwidth_ghz: Positive | None = None
-    sub_bands: Annotated[int, Field(ge=1, le=MAX_SUB_BANDS)] = 1
     maps: Annotated[int, Field(ge=1)] = 1
-    spectrum: Literal["linear", "flat", "free"] = "linear"
+    sub_bands: Annotated[int, Field(ge=1, le=MAX_SUB_BANDS, default_factory=_fewest_sub_bands)]
+    spectrum: Literal["linear", "flat", "free", "qubicsoft"] = "linear"
     kmax: Annotated[int, Field(ge=0, le=16)] = 1
     peak_fraction: Fraction = 1
     peak_fwhm_deg: Annotated[float, Field(gt=0, le=10)] | None = None
@@ -91,6 +95,11 @@ class InstrumentSettings(Section):
     @property
     def planes(self) -> int:
         return 2 if self.type == "DB" else 1
+
+    @property
+    def spectrum_is_open(self) -> bool:
+        """Whether a map-maker may solve for a slope that the operator leaves out."""
+        return self.spectrum == "qubicsoft" or "spectrum" not in self.model_fields_set
 
     @property
     def has_slopes(self) -> bool:
@@ -387,6 +396,13 @@ class Settings(Sections):
     likelihood: LikelihoodSettings = LikelihoodSettings()
     #: Values of the instrument's named constants, in SI units, in place of the nominal ones.
     constants: dict[str, float | tuple[float, ...]] = {}
+
+    def with_open_slopes(self) -> Self:
+        """With a slope in frequency within each map, unless the spectrum is stated."""
+        chosen = self.instrument
+        if chosen.spectrum_is_open and chosen.sub_bands > chosen.maps:
+            return self.replace(instrument={"spectrum": "free"})
+        return self
 
     @model_validator(mode="after")
     def _truth_holds_the_maps(self) -> Self:

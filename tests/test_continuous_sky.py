@@ -14,7 +14,6 @@ from operators.core.checks import dot_test
 from operators.instrument.interpolation import SmoothInterpolation
 from qubicml.cli import app
 from qubicml.data.simulation import signal, sub_band_skies
-from qubicml.mapmaking.peak_orders import fewest_orders
 
 # A peak eight times as wide as QUBIC's needs fewer pixels, and far less time for the same depth.
 WIDE = {"config": "FI", "peak_fwhm_deg": 3.1, "type": "MB", "sub_bands": 3}
@@ -124,24 +123,25 @@ def test_a_constant_is_fitted_on_a_continuous_sky(skies, blind):
 
 def test_a_pair_of_maps_is_mixed_in_the_kernel_as_it_is_before(monkeypatch):
     def product():
-        chain = wide(scan={"pointings": 20}).operator()
+        chain = wide(scan={"pointings": 20}).full_operator()
         values = np.random.default_rng(0).standard_normal(chain.input_space.shape)
         return chain(values), (chain.T @ chain)(values)
 
     expected = product()
-    monkeypatch.setattr("operators.backends.cpu.driver.PAIRED_PIXELS", 0)
+    monkeypatch.setattr("operators.instrument.fused_pointing.suits_pairs", lambda *_: False)
     assert max(map(relative_error, product(), expected)) < 1e-12
 
 
 def test_a_dusty_bands_slope_is_solved_for():
-    def width(spectrum):
-        instrument = WIDE | {"frequency_ghz": 220, "spectrum": spectrum, "peak_fwhm_deg": 0.393}
+    def width(**spectrum):
+        instrument = WIDE | {"frequency_ghz": 220, "peak_fwhm_deg": 0.393} | spectrum
         model = make_acquisition(8, instrument=instrument, sky={"nside": 16}, noise={"years": 10})
         sky = qubicml.simulate_sky(16, model.instrument.frequencies, seed=1)
         maps = qubicml.reconstruct(qubicml.observe(model, sky, seed=1))
         return widths(maps, qubicml.expected_maps(model, sky))
 
-    assert width("linear")[0] > 3 and abs(width("free") - 1).max() < 0.2
+    assert width(spectrum="linear")[0] > 3
+    assert abs(width() - 1).max() < 0.2 and abs(width(spectrum="qubicsoft") - 1).max() < 0.2
 
 
 def test_the_model_follows_the_depth_and_obeys_what_is_stated():
@@ -157,17 +157,35 @@ def test_the_model_follows_the_depth_and_obeys_what_is_stated():
     assert (stated.instrument.sub_bands, stated.instrument.kmax) == (1, 1)
 
 
-@pytest.mark.parametrize("kmax", [2, 3])
-def test_timelines_tell_their_orders_of_peaks(skies, kmax):
-    def model(orders):
-        instrument = WIDE | {"frequency_ghz": 220, "kmax": orders, "peak_fwhm_deg": 0.393}
-        return make_acquisition(
-            4, instrument=instrument, sky={"nside": 64}, scan={"pointings": 240}
-        )
+@pytest.mark.parametrize(
+    ("made_with", "nside", "found"),
+    [
+        ({}, 16, ("single", 1, False)),
+        ({"kmax": 2}, 64, ("single", 2, True)),
+        ({"type": "MB", "sub_bands": 5}, 16, ("MB", 1, False)),
+        ({"type": "MB", "sub_bands": 5, "kmax": 2}, 64, ("MB", 2, True)),
+    ],
+)
+def test_timelines_tell_the_model_that_made_them(skies, made_with, nside, found):
+    def model(instrument, nside):
+        instrument = {"config": "FI", "peak_fwhm_deg": 2} | instrument
+        sections = {"scan": {"pointings": 200}, "noise": {"years": 1e-3}}
+        return make_acquisition(8, instrument=instrument, sky={"nside": nside}, **sections)
 
-    tod = qubicml.observe(model(kmax), skies[0], presmoothed=True, seed=0).tod
-    offsets = 100 * tod.std() * np.random.default_rng(0).standard_normal((tod.shape[1], 1))
-    assert fewest_orders(model(3), lambda rows: (tod + offsets)[..., rows]) == kmax
+    tod = qubicml.observe(
+        model(made_with, nside), qubicml.pixel_averages(skies[0], nside), seed=0
+    ).tod
+    tod += 100 * tod.std() * np.random.default_rng(0).standard_normal((tod.shape[1], 1))
+    tod[0, 3, 50], tod[0, 5], tod[0, 7, ::9] = 1e4 * tod.std(), 0, np.nan
+    settings = qubicml.model_for_timelines(model({}, 16), lambda rows: tod[..., rows]).settings
+    assert (settings.instrument.type, settings.instrument.kmax, settings.sky.continuous) == found
+
+
+def test_noise_alone_leaves_the_real_instrument():
+    stated = make_acquisition(8, instrument={"config": "FI", "peak_fwhm_deg": 2}, sky={"nside": 16})
+    tod = np.random.default_rng(0).standard_normal(stated.tod_shape)
+    found = qubicml.model_for_timelines(stated, lambda rows: tod[..., rows])
+    assert found.settings == qubicml.model_for_real_sky(stated).settings
 
 
 def test_import_chooses_a_model_and_says_so(tmp_path, monkeypatch, observation):
@@ -182,9 +200,9 @@ def test_import_chooses_a_model_and_says_so(tmp_path, monkeypatch, observation):
     with h5py.File("pointing.h5", "w") as file:
         for name in ("azimuth", "elevation", "pitch", "angle_hwp", "time"):
             file[name] = getattr(acquisition.pointing, name)
-    command = "import settings.toml --pointing pointing.h5 --tod tod.npy --real-sky -o obs.h5"
+    command = "import settings.toml --pointing pointing.h5 --tod tod.npy -o obs.h5"
     output = CliRunner().invoke(app, command.split(), catch_exceptions=False).output
-    assert "a continuous sky" in output and "free slope; 18 peaks; full astrometry" in output
+    assert "a continuous sky" in output and "free slope; 9 peaks; full astrometry" in output
     assert qubicml.read_observation("obs.h5").acquisition.sky_basis
 
 

@@ -1,5 +1,6 @@
 """The commands that write an observation: `simulate` and `import`."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -32,17 +33,10 @@ def _acquisition(
     )
 
 
-def _model_of_timelines(stated: "Acquisition", tod: Path) -> "Acquisition":
-    """That for a real sky, but with no orders of peaks that the timelines plainly lack."""
+def _model_of_timelines(stated: "Acquisition", tod: Path, simulated: bool) -> "Acquisition":
     from qubicml.data.importing import read_samples
-    from qubicml.mapmaking.peak_orders import fewest_orders
 
-    model = qubicml.model_for_real_sky(stated)
-    chosen = model.settings.instrument
-    if "kmax" in stated.settings.instrument.model_fields_set:
-        return model
-    kmax = fewest_orders(model, lambda rows: read_samples(tod, model, rows))
-    return model if kmax == chosen.kmax else qubicml.model_for_real_sky(stated, kmax)
+    return qubicml.model_for_timelines(stated, partial(read_samples, tod, stated), simulated)
 
 
 def _report(output: Path, acquisition: "Acquisition", count: int = 0) -> None:
@@ -106,7 +100,7 @@ def simulate(
                 nside, frequencies, r, pysm or True, stream, bandwidths=widths
             )
         stage("timelines")
-        qubicml.observe_to_file(
+        stored = qubicml.observe_to_file(
             output,
             acquisition,
             skies,
@@ -117,7 +111,7 @@ def simulate(
             overwrite=overwrite,
         )
     if leads:
-        _report(output, acquisition)
+        _report(output, stored)
 
 
 def _import_pipeline(source: Path, pointing: Path | None, output: Path, overwrite: bool) -> None:
@@ -139,34 +133,26 @@ def import_(
     tod: Annotated[
         Path | None, Option(help="Timelines in W: .npy, or HDF5 with 'tod' and optional 'flags'.")
     ] = None,
-    real_sky: Annotated[
-        bool,
-        Option(
-            "--real-sky",
-            help="Fill in what TOML settings leave unstated for a continuous, broadband sky.",
-        ),
-    ] = False,
     calibration: Calibration = None,
     memory: Memory = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Make an observation from settings, pointing and timelines, or from a pipeline's output."""
     if settings.suffix.lower() in HDF5_SUFFIXES:
-        if tod or real_sky or calibration or memory:
+        if tod or calibration or memory:
             raise InputError("a pipeline's output states its own model and timelines")
         return world().on_leader(lambda: _import_pipeline(settings, pointing, output, overwrite))
     if not (pointing and tod):
         raise InputError("settings need --pointing and --tod; a pipeline's output ends in .h5")
-    if real_sky and settings.suffix.lower() == ".dict":
-        raise InputError("a .dict states qubicsoft's own model: --real-sky needs TOML settings")
 
     def copy() -> None:
         check_outputs([output], [settings, pointing, tod], overwrite)
-        with stages(3) as stage:
+        with stages(4) as stage:
             stage("scan")
             acquisition = _acquisition(settings, pointing, calibration)
-            if real_sky:
-                acquisition = _model_of_timelines(acquisition, tod)
+            stage("model")
+            simulated = settings.suffix.lower() in (".dict", ".yaml", ".yml")
+            acquisition = _model_of_timelines(acquisition, tod, simulated)
             stage("timelines")
             flagged = qubicml.import_to_file(
                 output, tod, acquisition, memory_gib=memory, overwrite=overwrite

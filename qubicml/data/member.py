@@ -156,6 +156,7 @@ def _instrument_of(acquisition: Acquisition) -> dict[str, Any]:
         f"{section}.{name}": value
         for section in ("instrument", "sky")
         for name, value in getattr(settings, section).model_dump(mode="json").items()
+        if name != "spectrum"  # which says what is solved for, not what was observed
     }
     for name in constants.known:
         described[name] = digest(np.broadcast_to(constants[name], constants.shape).tobytes())

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from qubicml.data.noise import NoiseModel
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.beams import FWHM_PER_SIGMA
+from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.sky_model import ELL, sky_power
-from qubicml.settings import MAX_NSIDE, Settings
+from qubicml.settings import MAX_NSIDE, InstrumentSettings, Settings
 
 # The sub-bands and the peaks may each leave an error of this share of the noise's RMS. The grid,
 # whose error is random and dear to lower, may leave more.
@@ -33,29 +34,56 @@ PEAKS = (
     (3, 0.9999),
 )  # kmax, fraction
 EXACT_SUB_BANDS = 24
+MOST_ORDERS = 3
 # The errors are measured on so many detectors, and plane waves.
 DETECTORS, WAVES = 16, 256
 WAVES_IN_A_BIN = 16
 FIELD_SR = 0.45  # over which the survey's samples are spread
 
 
-def model_for_real_sky(acquisition: Acquisition, most_orders: int = 3) -> Acquisition:
+def band_is_open(settings: Settings, hardware: Hardware) -> bool:
+    """Whether they leave unstated into how many sub-bands the band is cut."""
+    chosen = settings.instrument
+    one_frequency = chosen.bandwidth_ghz or chosen.frequency_ghz not in chosen.bands_ghz
+    single = chosen.type == "single" and ("type" in chosen.model_fields_set or one_frequency)
+    return not (single or hardware.peaks or "sub_bands" in chosen.model_fields_set)
+
+
+def with_band(settings: Settings, sub_bands: int | None = None) -> Settings:
+    """With the whole band, cut into at least so many `sub_bands` if those are given."""
+    chosen = settings.instrument
+    changes: dict[str, Any] = {"type": "MB"} if chosen.type == "single" else {}
+    if sub_bands:
+        changes["sub_bands"] = _in_all_bands(chosen, sub_bands)
+    return settings.replace(instrument=changes)
+
+
+def _in_all_bands(chosen: InstrumentSettings, in_each: int) -> int:
+    """A number of sub-bands that the bands and the maps can share."""
+    multiple = max(chosen.maps, len(chosen.bands_ghz))
+    return -(-in_each * len(chosen.bands_ghz) // multiple) * multiple
+
+
+def pixels_are_open(settings: Settings) -> bool:
+    """Whether they leave unstated if the sky is made of pixels. Stating "nearest" says it is."""
+    sky = settings.sky
+    nearest = "projection" in sky.model_fields_set and sky.projection == "nearest"
+    return not (nearest or "continuous" in sky.model_fields_set)
+
+
+def model_for_real_sky(acquisition: Acquisition, most_orders: int = MOST_ORDERS) -> Acquisition:
     """With what its settings leave unstated chosen to suit timelines of the real sky.
 
     That is a continuous sky seen through the whole band, with a slope in each map, and with as many
     sub-bands, peaks and pixels of the grid as the depth calls for, up to a kmax of `most_orders`.
     """
-    settings = acquisition.settings
-    if "spectrum" not in settings.instrument.model_fields_set:
-        settings = settings.replace(instrument={"spectrum": "free"})
-    chosen, sky, hardware = settings.instrument, settings.sky, acquisition.instrument.hardware
-    stated, bands = chosen.model_fields_set, len(chosen.bands_ghz)
-    one_frequency = chosen.bandwidth_ghz or chosen.frequency_ghz not in chosen.bands_ghz
-    if not ("type" in stated or one_frequency or hardware.peaks):
-        settings = settings.replace(instrument={"type": "MB"})
+    settings, hardware = acquisition.settings, acquisition.instrument.hardware
+    stated, sky = settings.instrument.model_fields_set, settings.sky
     counts, peaks = [dict[str, Any]()], [dict[str, Any]()]
-    if settings.instrument.type != "single" and "sub_bands" not in stated and not hardware.peaks:
-        counts = [{"sub_bands": count * bands} for count in (*SUB_BANDS, EXACT_SUB_BANDS)]
+    if band_is_open(settings, hardware):
+        settings = with_band(settings)
+        numbers = {_in_all_bands(settings.instrument, n) for n in (*SUB_BANDS, EXACT_SUB_BANDS)}
+        counts = [{"sub_bands": count} for count in sorted(numbers)]
     if not ({"kmax", "peak_fraction"} & stated or hardware.peaks):
         options = [*(x for x in PEAKS if x[0] <= most_orders), (most_orders, 1)]
         peaks = [{"kmax": kmax, "peak_fraction": share} for kmax, share in options]
@@ -66,18 +94,32 @@ def model_for_real_sky(acquisition: Acquisition, most_orders: int = 3) -> Acquis
             error_of = partial(probe.model_error, probe.readings(others | choices[-1]))
             best = _first_within([others | x for x in choices[:-1]], error_of)
             settings = settings.replace(instrument={x: best[x] for x in choices[0]})
-    if "continuous" not in sky.model_fields_set:
-        pixels = "projection" in sky.model_fields_set and sky.projection == "nearest"
-        settings = settings.replace(sky={"continuous": not pixels})
+    settings = settings.with_open_slopes()
+    if pixels_are_open(settings):
+        # This serves what "bilinear" asks for, with no smoothing of its own and at far less cost.
+        settings = settings.replace(sky={"continuous": True, "projection": "nearest"})
     if settings.sky.continuous:
-        least = 2 * Acquisition(settings, acquisition.pointing, hardware).instrument.detail_nside
+        least = 2 * acquisition.with_settings(settings).instrument.detail_nside
         error = probe.grid_error(least, settings)
         found: dict[str, Any] = {"model_error": round(2 * error**2, 3) if error < np.inf else 0}
-        if error > GRID_SHARE and sky.projection == "nearest":
+        if error > GRID_SHARE and settings.sky.projection == "nearest":
             found["grid_nside"] = min(2 * least, MAX_NSIDE)
         unstated = found.keys() - sky.model_fields_set
         settings = settings.replace(sky={name: found[name] for name in unstated})
-    return Acquisition(settings, acquisition.pointing, hardware)
+    return acquisition.with_settings(settings)
+
+
+def model_for_truth(acquisition: Acquisition) -> Acquisition:
+    """`model_for_real_sky`, in the respects in which the settings' `truth` is finer than they."""
+    settings, truth = acquisition.settings, acquisition.settings.truth
+    chosen, simulated = settings.instrument, dict[str, Any]()
+    if not truth.sub_bands:
+        simulated |= {"type": chosen.type, "sub_bands": chosen.sub_bands}
+    if (truth.kmax or chosen.kmax) <= 1 or truth.kmax is None:
+        simulated |= {"kmax": chosen.kmax}
+    pixels = (truth.nside or 0) <= settings.sky.nside and not settings.sky.continuous
+    settings = settings.replace(instrument=simulated, sky={"continuous": False} if pixels else {})
+    return model_for_real_sky(acquisition.with_settings(settings), truth.kmax or MOST_ORDERS)
 
 
 def _first_within(options: Sequence, error: Callable[[Any], float]) -> Any:
@@ -103,7 +145,7 @@ class _Probe:
         )
 
         years = settings.noise.years or SURVEY_YEARS
-        deep = Acquisition(settings.replace(noise={"years": years}), acquisition.pointing, hardware)
+        deep = acquisition.with_settings(settings.replace(noise={"years": years}))
         averaged = max(len(acquisition.pointing) / MOST_POINTINGS, 1)
         self.sigma = NoiseModel.of(deep).sigma[:, picked, None] / averaged**0.5
         self.pixel_area = np.pi / 3 / settings.sky.nside**2

@@ -13,6 +13,7 @@ from operators.core.spaces import SkySpace
 from operators.instrument.interpolation import SmoothInterpolation
 from operators.instrument.smoothing import PeakGaussian
 from qubicml.data.faults import Faults
+from qubicml.data.model_choice import model_for_truth
 from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
@@ -41,7 +42,27 @@ def observe(
         faults = Faults(acquisition, seed)
         for plane, values in enumerate(tod):
             faults.spoil(values, plane)
-    return Observation(acquisition, tod, noise=stated_noise(acquisition), seed=seed)
+    return Observation(
+        model_of_simulation(acquisition, sky, presmoothed),
+        tod,
+        noise=stated_noise(acquisition),
+        seed=seed,
+    )
+
+
+def model_of_simulation(acquisition: Acquisition, sky: Any, presmoothed: bool) -> Acquisition:
+    """The model to store with timelines of this sky.
+
+    It is the acquisition, with what its settings leave unstated chosen to suit a finer `truth`, and
+    with a slope in each map unless that is stated or the sky has none.
+    """
+    settings, chosen = acquisition.settings, acquisition.settings.instrument
+    skies = math.prod(np.shape(sky)[:-2])
+    if skies == chosen.sub_bands or not (presmoothed or chosen.maps > len(chosen.bands_ghz)):
+        settings = settings.with_open_slopes()
+    if settings.truth != type(settings.truth)():
+        return model_for_truth(acquisition.with_settings(settings))
+    return acquisition.with_settings(settings)
 
 
 def noise_seed(acquisition: Acquisition, noiseless: bool, seed: int | None) -> int | None:

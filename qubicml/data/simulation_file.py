@@ -11,7 +11,7 @@ from qubicml.data.member import Member, Outline
 from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.data.observation import Observation
 from qubicml.data.observation_file import creating_observation
-from qubicml.data.simulation import noise_seed, signal, sub_band_skies
+from qubicml.data.simulation import model_of_simulation, noise_seed, signal, sub_band_skies
 from qubicml.data.spans import Span, plan
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import GIB, available
@@ -31,8 +31,8 @@ def observe_to_file(
     memory_gib: float | None = None,
     overwrite: bool = False,
     claimed: Acquisition | None = None,
-) -> None:
-    """Write what `observe` gives, within `memory_gib` on each rank.
+) -> Acquisition:
+    """Write what `observe` gives, within `memory_gib` on each rank. Returns the model stored.
 
     Under MPI, call it on all ranks. The first one's scan and sky are used, and it alone writes.
     The file states the instrument that is `claimed`, if that is not the true one.
@@ -45,11 +45,12 @@ def observe_to_file(
     truth = acquisition.truth
     spans = ranks.on_leader(lambda: _spans(truth, noise, memory_gib, ranks.size))
     parts = _signals(truth, skies, spans, ranks)
+    model = model_of_simulation(claimed or acquisition, sky, presmoothed)
     if ranks.rank:
         list(parts)
     else:
         seed = noise_seed(acquisition, noiseless, seed)
-        about = claimed or acquisition, stated_noise(acquisition), None, seed
+        about = model, stated_noise(acquisition), None, seed
         with creating_observation(path, *about, "f4", overwrite) as tod:
             for span, values in parts:
                 tod[..., span.start : span.stop] = values
@@ -61,6 +62,7 @@ def observe_to_file(
                 for (plane, own), values in noise.blocks(acquisition, seed, rows):
                     tod[plane, own] = faults.spoil(tod[plane, own] + values, plane, own.start)
     ranks.from_leader(None)  # no rank goes on before the file is whole
+    return model
 
 
 def _spans(

@@ -12,7 +12,7 @@ from qubicml.memory import GIB, Needs, available
 
 LEAST_SAMPLES = 64
 DEFAULT_SPARE = 2 * GIB  # for the samples, if no limit is given and they do not all fit
-WHOLE_SHARE = 0.25  # of the machine's memory, up to which a job is held whole by default
+WHOLE_SHARE = 0.5  # of the machine's memory, up to which a job is held whole by default
 
 #: Wherever it suits; never within an observation; or to keep only as much of its start as fits.
 Cutting = Literal["any", "none", "start"]

@@ -39,7 +39,7 @@ def save_network(
     """
     if isinstance(network, MapMaker) and network.chain is None and _is_whole(network.dataset):
         acquisition = network.dataset.chunks[0].acquisition
-        whole = network.like(network.dataset, acquisition.operator(), same_weights=True)
+        whole = network.like(network.dataset, acquisition.full_operator(), same_weights=True)
         network = Network(acquisition, network.form, map_maker=whole)  # type: ignore[arg-type]
     maker = network.map_maker if isinstance(network, Network) else network
     weighting, state = maker.weighting, maker.state()
@@ -183,7 +183,7 @@ class _Saved:
 
     def network(self, file: h5py.File, chain: Sequential | None, choices: dict) -> Network:
         scan, saved = _scan_in(file), list(file.attrs["modules"])
-        chain = scan.acquisition.operator() if chain is None else chain
+        chain = scan.acquisition.full_operator() if chain is None else chain
         count = len(file["operators"])
         _require_modules(saved[:count], _names(chain))
         for place, operator in enumerate(chain):
@@ -207,7 +207,7 @@ def _scan_in(file: h5py.File) -> Observation:
 
 def _holds_the_instruments_chain(file: h5py.File) -> bool:
     """Not a user's, and not retrained, so that each chunk can build its own part of it."""
-    chain = hdf5.read_acquisition(file, slice(1)).operator()
+    chain = hdf5.read_acquisition(file, slice(1)).full_operator()
     if list(file.attrs["modules"])[: len(file["operators"])] != _names(chain):
         return False
     return all(

@@ -166,7 +166,7 @@ def settings_from_dict(given: dict[str, Any]) -> Settings:
     kind = chosen[0] if chosen else "random"
     stepped = kind == "sweep" and not values.get("random_hwp")
     sections: dict[str, dict[str, Any]] = {
-        "instrument": {"spectrum": "flat"},
+        "instrument": {"spectrum": "qubicsoft"},
         "calibration": {"peaks_nside": values.get("nside", 256), "peaks_hold_secondary_beam": True},
         "sky": {
             "projection": "bilinear" if values.get("interp_projection") else "nearest",

@@ -71,7 +71,7 @@ class Campaign:
 
     def chain_of(self, acquisition: Acquisition) -> Sequential:
         if self.chain is None:
-            return acquisition.operator()
+            return acquisition.full_operator()
         chain = self.chain if isinstance(self.chain, Operator) else self.chain(acquisition)
         spaces = (
             acquisition.sky_basis.unknowns if acquisition.sky_basis else acquisition.sky_space,

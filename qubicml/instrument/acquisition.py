@@ -15,7 +15,7 @@ from operators.core.sequential import Sequential
 from operators.core.spaces import SkySpace, TimelineSpace
 from operators.instrument import scalings
 from operators.instrument.bolometer import Bolometer
-from operators.instrument.continuous_sky import ContinuousSky, SkyBasis
+from operators.instrument.continuous_sky import ContinuousSky, MapsOfUnknowns, SkyBasis
 from operators.instrument.derivatives import Optics
 from operators.instrument.peak_table import MergedRuns, PeakTable
 from operators.instrument.polarisation import HalfWavePlate, Polariser
@@ -91,6 +91,15 @@ class Acquisition:
         other.pointing, other._table, other._merged = pointing, None, merged
         return other
 
+    def with_settings(self, settings: Settings) -> "Acquisition":
+        """Another model of the same scan and hardware."""
+        if settings is self.settings:
+            return self
+        other = Acquisition(settings, self.pointing, self.instrument.hardware)
+        if settings == self.settings.replace(instrument={"spectrum": settings.instrument.spectrum}):
+            other._optics, other._table, other._merged = self._optics, self._table, self._merged
+        return other
+
     def with_constants(self, **values: Any) -> "Acquisition":
         """A copy with other values of some constants, in SI units: `with_constants(tau=0.02)`."""
         changed = copy(self)
@@ -124,7 +133,7 @@ class Acquisition:
             sky=sky | {"nside": truth.nside or self.instrument.grid_nside},
             truth=dict.fromkeys(type(truth).model_fields),
         )
-        return Acquisition(settings, self.pointing, self.instrument.hardware)
+        return self.with_settings(settings)
 
     def describe(self) -> str:
         """The model, in a line."""
@@ -191,8 +200,17 @@ class Acquisition:
         """A new chain H = B I D L Hw P F A T U, from µK_CMB to W.
 
         With sub-bands, S comes first and spreads the maps over them, and Sum adds them up before B.
-        With a `sky_basis`, the chain starts from its unknowns, with C.
+        A continuous sky is interpolated from the maps before that.
         """
+        if self.sky_basis and self.settings.sky.continuous:
+            return Sequential(MapsOfUnknowns(self.sky_basis).T, self.full_operator())
+        return self._chain(None)
+
+    def full_operator(self) -> Sequential:
+        """The chain that maps are solved with: from a `sky_basis`'s unknowns, if there is one."""
+        return self._chain(self.sky_basis)
+
+    def _chain(self, basis: SkyBasis | None) -> Sequential:
         instrument, settings, pointing = self.instrument, self.settings, self.pointing
         hardware, banded = instrument.hardware, self.sky_space.bands is not None
         constants, optics, chain = self.constants, self.optics, list[Operator]()
@@ -208,10 +226,10 @@ class Acquisition:
         def each(quantity: Callable[[SubBand], Any]) -> NDArray:
             return by_band(np.array([quantity(sub_band) for sub_band in instrument.sub_bands]))
 
-        if self.sky_basis:
-            chain.append(ContinuousSky(self.sky_basis, self.table.pixels, self.table.taps > 1))
+        if basis:
+            chain.append(ContinuousSky(basis, self.table.pixels, self.table.taps > 1))
         if banded:
-            add(SubBands, self.field_mixing)
+            add(SubBands, self.field_mixing if basis else self.sub_band_mixing)
         add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
         add(scalings.Atmosphere, settings.sky.atmosphere_transmission)
         add(
@@ -283,7 +301,7 @@ class Acquisition:
         shares, frequencies = self.sub_band_shares, self.instrument.frequencies
         chosen, own = self.settings.instrument, (shares > 0).T.astype(float)
         per_band = chosen.maps // len(chosen.bands_ghz)
-        if chosen.spectrum == "flat" or per_band < 2:
+        if chosen.spectrum in ("flat", "qubicsoft") or per_band < 2:
             return own
         centres = shares @ frequencies
         runs = np.arange(chosen.maps).reshape(-1, per_band)

@@ -28,7 +28,7 @@ def chain_of(chunk: Chunk, chain: Chain) -> tuple[Operator, Acquisition]:
     if isinstance(chain, Operator):
         return chain, chunk.geometry.bare()
     acquisition = chunk.acquisition
-    return chain(acquisition) if chain else acquisition.operator(), acquisition
+    return chain(acquisition) if chain else acquisition.full_operator(), acquisition
 
 
 def _term_of(chunk: Chunk, chain: Chain) -> MapTerm | None:

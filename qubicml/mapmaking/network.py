@@ -39,7 +39,7 @@ class Network(Sequential):
         noise: for the weights. By default that of the settings, or of each observation given.
         valid: a mask of the samples to use.
         prior: external maps.
-        chain: a forward chain in place of `acquisition.operator()`.
+        chain: a forward chain in place of `acquisition.full_operator()`.
         train: fit P⁻¹ now, on simulations. Otherwise the unbiased form runs conjugate gradients.
         precision: of the passes over the samples.
         map_maker: one that is set up already for `chain`, in place of all the above.
@@ -65,7 +65,7 @@ class Network(Sequential):
             Observation.of_scan(acquisition, valid, noise or NoiseModel.of(acquisition)),
             inverse_of_p.unmixing_class,
             prior=prior,
-            chain=acquisition.operator() if chain is None else chain,
+            chain=acquisition.full_operator() if chain is None else chain,
             precision=precision,
             follows_noise=noise is None,
         )

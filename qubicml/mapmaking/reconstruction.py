@@ -36,7 +36,7 @@ def network_for(
     """
     dataset = Dataset.of(sources)
     dataset = dataset.with_noise([None] * len(dataset)) if estimate else dataset
-    chain = sources.acquisition.operator() if isinstance(sources, Observation) else None
+    chain = sources.acquisition.full_operator() if isinstance(sources, Observation) else None
     maker = MapMaker(dataset, form, prior=prior, chain=chain, follows_noise=not estimate)
     if maker.unmixing.shrinks:
         maker.learn(training_examples(maker.dataset, TRAINING_SKIES))
