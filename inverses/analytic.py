@@ -5,6 +5,7 @@ from torch import Tensor
 
 from inverses.base import Inverse, inverts
 from operators.core.base import Operator
+from operators.instrument.mixing import Mixing
 from operators.instrument.polarisation import HalfWavePlate, Polariser
 from operators.instrument.regrouping import BandSum, Embedding, SubBands, mix_bands
 from operators.instrument.scalings import Scaling
@@ -87,3 +88,20 @@ class SpreadPseudoInverse(Inverse):
         if isinstance(self.operator, SubBands):
             return mix_bands(torch.linalg.pinv(self.operator.mixing), values)
         return self.operator.adjoint(values)
+
+
+@inverts(Mixing)
+class MixingPseudoInverse(Inverse):
+    """The components that best fit the channels in each pixel, with equal weights."""
+
+    operator: Mixing
+    exact = False
+
+    def undoes(self, previous: Operator) -> bool:
+        matrix = self.operator.matrix
+        return previous is self.operator and bool(
+            (torch.linalg.matrix_rank(matrix) == matrix.shape[-1]).all()
+        )
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.operator.by_region(torch.linalg.pinv(self.operator.matrix), values)

@@ -29,6 +29,8 @@ from .algebra import (
     Jacobi as Jacobi,
     MapEquations as MapEquations,
     MinimumErrorInverse as MinimumErrorInverse,
+    Mixing as Mixing,
+    MixingPseudoInverse as MixingPseudoInverse,
     NormalEquations as NormalEquations,
     Operator as Operator,
     PeakGaussian as PeakGaussian,
@@ -63,6 +65,9 @@ from .algebra import (
     pixel_covariance as pixel_covariance,
     set_device as set_device,
 )
+from .components.model import SkyComponents as SkyComponents
+from .components.result import Components as Components
+from .components.separation import separate as separate
 from .data.dataset import Dataset as Dataset
 from .data.external import ExternalMap as ExternalMap, pixel_noise as pixel_noise
 from .data.importing import import_timelines as import_timelines, import_to_file as import_to_file
@@ -88,6 +93,7 @@ from .diagnosis.page import (
 )
 from .diagnosis.search import Diagnosis as Diagnosis, diagnose as diagnose
 from .errors import InputError as InputError
+from .files.components_file import write_components as write_components
 from .files.errors_file import write_errors as write_errors
 from .files.fit_file import read_fit as read_fit, write_fit as write_fit
 from .files.maps_file import (

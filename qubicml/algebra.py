@@ -3,6 +3,7 @@
 from inverses.analytic import (
     BandSumPseudoInverse,
     HalfWavePlateInverse,
+    MixingPseudoInverse,
     PolariserPseudoInverse,
     ScalingInverse,
     SpreadPseudoInverse,
@@ -31,6 +32,7 @@ from operators.core.parameters import Constant
 from operators.core.sequential import Sequential
 from operators.core.spaces import ProductSpace, SkySpace, SpaceError, TimelineSpace
 from operators.instrument.bolometer import Bolometer
+from operators.instrument.mixing import Mixing
 from operators.instrument.peak_table import PeakTable
 from operators.instrument.polarisation import HalfWavePlate, Polariser
 from operators.instrument.projection import Projection

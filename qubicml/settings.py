@@ -276,6 +276,8 @@ class ExternalBand(Section):
 
     frequency_ghz: Annotated[float, Field(ge=1, le=1000)] = 353
     relative_bandwidth: Share = 0  # of a top hat; zero is one frequency
+    bandpass: Path | None = None  # a measured one, as columns of GHz and transmission
+    bandpass_weighs: Literal["intensity", "temperature"] = "intensity"
     fwhm_deg: Annotated[float, Field(ge=0, le=5)] = 0.082
     noise_uk_arcmin: tuple[Positive, Positive] = (154, 440)
     map: Path | None = None  # simulated if absent

@@ -63,6 +63,7 @@ def test_spectral_imaging(run, tmp_path):
         "detectors",
         "solvers",
         "real-skies",
+        "components",
         "pipeline",
         "cleaner",
     ],

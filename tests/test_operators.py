@@ -9,6 +9,7 @@ import torch
 from conftest import ROOT, make_acquisition, relative_error
 
 import qubicml
+from operators.instrument.mixing import BeamModes
 
 FAST = {"pointings": 7, "period_s": 0.0064}
 
@@ -54,6 +55,14 @@ def two_scans():
     return qubicml.BlockColumn(tiny().operator(), tiny(scan={"pointings": 5}).operator())
 
 
+SOME_PIXELS = qubicml.SkySpace(2, bands=2, pixels=np.array([7, 3, 20, 21, 30]))
+
+
+def mixing():
+    matrix = np.random.default_rng(0).normal(size=(2, 3, 2))
+    return qubicml.Mixing(SOME_PIXELS, matrix, np.array([1, 1, 0, 0, 1]))
+
+
 def diagonal(*symbols):
     return lambda: qubicml.BlockDiagonal(*(tiny().operator()[symbol] for symbol in symbols))
 
@@ -87,6 +96,13 @@ OPERATORS = {
     "H, flat sub-bands": (lambda: bands("flat").operator(), "solve"),
     "H, before the sum": (lambda: bands("flat").operator()[:"Sum"], "solve"),
     "E": (lambda: qubicml.Embedding(qubicml.SkySpace(2), [7, 3, 40]), "input"),
+    "Mix": (mixing, "input"),
+    "Gm": (
+        lambda: BeamModes(
+            SOME_PIXELS, np.arange(6) ** np.array([[1], [2]]) / 30, np.arange(5) != 1
+        ),
+        None,
+    ),
     "Echo": (lambda: example("fit_own_operator")["Echo"](qubicml.TimelineSpace(2, 9), 0.1), "both"),
     "G": (lambda: qubicml.PeakGaussian(qubicml.SkySpace(2), 0.5), None),
     "W": (

@@ -12,6 +12,7 @@ ASTRAY = 10
 class Status(StrEnum):
     CONVERGED = "converged"
     MAX_PASSES = "reached the limit on passes"
+    MAX_STEPS = "reached the limit on the steps of its fit"
     STALLED = "stalled in rounding errors"
     UNCHECKED = "not checked"
     MISFIT = "does not fit its timelines"

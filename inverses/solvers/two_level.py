@@ -115,9 +115,8 @@ def _build(equations: MapEquations) -> dict[str, Tensor]:
     skipped = max(equations.weighted_rows / rows - equations.faintest_row, 0)
     extra = COARSE_DAMPING * damped(node_blocks, stokes)
     extra += COARSE_PSEUDO_HITS * skipped * torch.eye(size)
-    if equations.prior_weights is not None and not equations.unfused:
-        prior = equations.by_pixel(equations.prior_weights) / unit
-        extra += torch.diag_embed(_restrict(prior, *taps, count))
+    if equations.blocks is not equations.data_blocks and not equations.unfused:
+        extra += _restrict(blocks - from_data / unit, *taps, count)  # a prior, or external maps
     if equations.has_templates:
         matrices += _zero_level(equations, *taps, count)
     by_node = matrices.view(-1, count, size, count, size)

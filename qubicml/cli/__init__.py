@@ -1,6 +1,14 @@
 """The `qubicml` command. The library is imported only by the command that runs."""
 
-from qubicml.cli import batching, calibrating, inspecting, observing, reconstructing, running
+from qubicml.cli import (
+    batching,
+    calibrating,
+    inspecting,
+    observing,
+    reconstructing,
+    running,
+    separating,
+)
 from qubicml.cli.common import NOT_CONVERGED
 from qubicml.console import new_app, run_app
 
@@ -13,6 +21,7 @@ app.command()(observing.simulate)
 app.command("import")(observing.import_)
 app.command()(inspecting.inspect)
 app.command()(reconstructing.reconstruct)
+app.command()(separating.separate)
 app.command()(batching.batch)
 app.command()(calibrating.calibrate)
 

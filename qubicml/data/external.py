@@ -7,12 +7,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from qubicml.errors import InputError
+from qubicml.errors import InputError, reading
 from qubicml.settings import ExternalBand
 from qubicml.units import HIGHEST_GHZ, LOWEST_GHZ, missing, nan_where_masked, to_cmb
 
 # So many Gauss–Legendre nodes integrate dust over a band of 20% to better than 1e-6.
 TOP_HAT_NODES = 3
+# A measured bandpass is kept in so many bins, where it is above this share of its peak.
+BANDPASS_BINS, FAINTEST_TRANSMISSION = 100, 1e-4
 
 
 def pixel_noise(level_uk_arcmin: Any, nside: int) -> np.ndarray:
@@ -23,13 +25,32 @@ def pixel_noise(level_uk_arcmin: Any, nside: int) -> np.ndarray:
 
 
 def bandpass(band: ExternalBand) -> tuple[NDArray, NDArray]:
-    """Frequencies in GHz across a top hat in power, and their weights for a sky in µK_CMB."""
+    """Frequencies in GHz, and their weights for a sky in µK_CMB: as measured, or a top hat."""
+    if band.bandpass:
+        with reading(band.bandpass, "a bandpass in two columns"):
+            return _measured(band, *np.loadtxt(band.bandpass, usecols=(0, 1), ndmin=2).T)
     nodes, weights = np.polynomial.legendre.leggauss(
         TOP_HAT_NODES if band.relative_bandwidth else 1
     )
     frequencies = band.frequency_ghz * (1 + nodes * band.relative_bandwidth / 2)
     weights = weights / to_cmb("MJy/sr", frequencies)
     return frequencies, weights / weights.sum()
+
+
+def _measured(band: ExternalBand, frequencies: NDArray, passed: NDArray) -> tuple[NDArray, NDArray]:
+    """A table of transmissions, gathered into bins."""
+    if not (np.isfinite(passed).all() and (np.diff(frequencies) > 0).all() and passed.max() > 0):
+        raise InputError("a bandpass needs rising frequencies, and transmissions above zero")
+    if abs(frequencies[passed.argmax()] / band.frequency_ghz - 1) > 0.5:
+        raise InputError(f"it peaks far from {band.frequency_ghz:g}: give its frequencies in GHz")
+    kept = passed > FAINTEST_TRANSMISSION * passed.max()
+    weights, frequencies = (passed * np.gradient(frequencies))[kept], frequencies[kept]
+    weights /= to_cmb("MJy/sr" if band.bandpass_weighs == "intensity" else "uK_RJ", frequencies)
+    totals, moments = (
+        np.histogram(frequencies, BANDPASS_BINS, weights=x)[0]
+        for x in (weights, weights * frequencies)
+    )
+    return moments[totals > 0] / totals[totals > 0], totals[totals > 0] / totals.sum()
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +113,16 @@ class ExternalMap:
     def frequency_ghz(self) -> float:
         """The mean over its bandpass."""
         return float(self.weights @ self.frequencies_ghz)
+
+    def weight_per_ghz(self, frequency_ghz: float) -> float:
+        """Its response to a line. A few frequencies stand for the top hat of the same variance."""
+        order = np.argsort(self.frequencies_ghz)
+        frequencies, weights = self.frequencies_ghz[order], self.weights[order]
+        if len(frequencies) > TOP_HAT_NODES:
+            density = weights / np.gradient(frequencies)
+            return float(np.interp(frequency_ghz, frequencies, density, 0, 0))
+        width = np.sqrt(12 * weights @ (frequencies - self.frequency_ghz) ** 2)
+        return float(1 / width) if abs(frequency_ghz - self.frequency_ghz) < width / 2 else 0.0
 
     def with_noise(self, generator: np.random.Generator) -> Self:
         """With a draw of its noise added, for a simulation."""

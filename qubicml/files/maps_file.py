@@ -1,5 +1,6 @@
 """Reconstructed maps as FITS: one HEALPix table for each band."""
 
+from collections.abc import Sequence
 from itertools import combinations, pairwise
 from os import PathLike
 from pathlib import Path
@@ -27,7 +28,7 @@ FORMAT, VERSION = "qubicml maps", 1
 
 
 def write_maps(path: str | PathLike, maps: Maps, overwrite: bool = False) -> None:
-    _write(path, maps, [_table(maps, band) for band in range(len(maps.bands))], overwrite)
+    write_bands(path, maps, [band_table(maps, band) for band in range(len(maps.bands))], overwrite)
 
 
 def split_paths(path: str | PathLike, split: str) -> list[Path]:
@@ -43,14 +44,16 @@ def write_splits(path: str | PathLike, maps: Maps, overwrite: bool = False) -> N
         first, second, null = split_paths(path, name)
         write_maps(first, split.first, overwrite)
         write_maps(second, split.second, overwrite)
-        tables = [_table(split.null, band) for band in range(len(maps.bands))]
+        tables = [band_table(split.null, band) for band in range(len(maps.bands))]
         for table, values in zip(tables, split.chi_squared, strict=True):
             for stokes, value in zip("IQU", values[np.isfinite(values)], strict=False):
                 table.header[f"NULL_{stokes}"] = value, "mean of (null/sigma)^2 on the patch"
-        _write(null, split.null, tables, overwrite)
+        write_bands(null, split.null, tables, overwrite)
 
 
-def _write(path: str | PathLike, maps: Maps, tables: list, overwrite: bool) -> None:
+def write_bands(
+    path: str | PathLike, maps: Maps, tables: list, overwrite: bool, more: Sequence = ()
+) -> None:
     """The primary image is the reduced χ² of each (file, focal plane, detector)."""
     goodness = maps.chi_squared
     by_detector = list(goodness.by_detector.values())
@@ -60,7 +63,7 @@ def _write(path: str | PathLike, maps: Maps, tables: list, overwrite: bool) -> N
         image[number, :, : by_detector[number].shape[1]] = by_detector[number]
         keys |= {f"OBS{number}": quote(Path(name).name, " "), f"X2_{number}": value}
     cuts = [_cuts_image(maps.cuts, goodness.reduced)] if maps.cuts.samples else []
-    write_tables(path, [*tables, *cuts], overwrite, image, **keys)
+    write_tables(path, [*tables, *cuts, *more], overwrite, image, **keys)
 
 
 def _cuts_image(cuts: Cuts, chi_squared: float) -> fits.ImageHDU:
@@ -125,8 +128,8 @@ def _columns(maps: Maps, band: int) -> list[Column]:
     ]
 
 
-def _table(maps: Maps, band: int) -> fits.BinTableHDU:
-    table = sky_table(f"BAND{band}", maps.nside, maps.pixels, _columns(maps, band))
+def band_table(maps: Maps, band: int, more: Sequence[Column] = ()) -> fits.BinTableHDU:
+    table = sky_table(f"BAND{band}", maps.nside, maps.pixels, [*_columns(maps, band), *more])
     about = maps.bands[band]
     table.header.update(
         FREQ=(about.frequency_ghz, "[GHz] mean frequency, for a CMB spectrum"),

@@ -34,7 +34,10 @@ def read_settings(path: str | PathLike, calibration: str | PathLike | None = Non
     # Paths in a file are relative to that file.
     files, here = settings.calibration, path.resolve().parent
     if (run := settings.run).observation or run.external:
-        bands = [dict(band) | {"map": band.map and here / band.map} for band in run.external]
+        bands = [
+            dict(x) | {"map": x.map and here / x.map, "bandpass": x.bandpass and here / x.bandpass}
+            for x in run.external
+        ]
         paths = [here / x for x in run.observations]
         observation = paths[0] if len(paths) == 1 else paths or None
         settings = settings.replace(run={"observation": observation, "external": bands})

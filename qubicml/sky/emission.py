@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.constants import h, k
+from scipy.constants import c, h, k
 
 from qubicml.units import to_cmb
 
 KELVIN_PER_GHZ = 1e9 * h / k
+CO_LINE_GHZ = 230.538  # J = 2 → 1
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,17 @@ def emission(components: Iterable[Component], frequencies: Any) -> NDArray:
     """Their sum, as (frequency, pixel) in µK_CMB."""
     total = sum(component.brightness(frequencies) for component in components)
     return total * to_cmb("uK_RJ", np.asarray(frequencies, dtype=float))[:, None]
+
+
+def relative_emission(
+    frequencies: Any, pivot: float, index: Any, temperature: Any = None
+) -> NDArray:
+    """The emission in µK_CMB over that at the pivot, as (frequency, pixel). See `Component`."""
+    law = Component(1.0, pivot, index, temperature=temperature)
+    emitted = emission([law], np.r_[pivot, frequencies])
+    return emitted[1:] / emitted[0]
+
+
+def co_line() -> float:
+    """∫ T dν in µK_CMB GHz, for a CO line of 1 mK_RJ km/s."""
+    return float(to_cmb("mK_RJ", CO_LINE_GHZ) * CO_LINE_GHZ * 1e3 / c)

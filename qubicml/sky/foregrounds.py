@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from operators.core.harmonics import Harmonics
 from qubicml.errors import InputError
-from qubicml.sky.emission import Component, emission
+from qubicml.sky.emission import relative_emission
 from qubicml.sky.fields import gaussian_sky, power_law, unit_field
 
 FIELD_HEIGHT = np.sin(np.radians(58))  # |sin b| of QUBIC's field
@@ -45,9 +45,8 @@ class Foreground:
 
         `index_shift` is added to the index. It is a map, or a number, which counts as one pixel.
         """
-        law = Component(1.0, self.pivot_ghz, self.index + index_shift, temperature=self.temperature)
-        emitted = emission([law], np.r_[self.pivot_ghz, frequencies])
-        return emitted[1:] / emitted[0]
+        index = self.index + index_shift
+        return relative_emission(frequencies, self.pivot_ghz, index, self.temperature)
 
     def draw(
         self,

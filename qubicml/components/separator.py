@@ -1,0 +1,188 @@
+"""The set-up for the components of one dataset."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from ducc0.healpix import Healpix_Base
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inverses.fitting.spectral import SpectralFit
+from inverses.fitting.spectral_response import Point
+from inverses.solvers.channels import Channels, ExternalMaps
+from inverses.solvers.components import ComponentEquations
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.map_term import in_nested_order
+from inverses.solvers.solution import Callback
+from inverses.solvers.stopping import Stopping
+from operators.core.base import Operator
+from operators.core.spaces import SkySpace
+from operators.instrument.interpolation import with_neighbours
+from operators.instrument.mixing import Mixing
+from operators.instrument.regrouping import SubBands
+from operators.instrument.scalings import Scaling
+from qubicml.components.beams import Beams
+from qubicml.components.model import SkyComponents
+from qubicml.components.spectra import Channel, ChannelSpectra, require_separable
+from qubicml.data.dataset import Dataset
+from qubicml.data.external import ExternalMap
+from qubicml.data.simulation import pixel_averages
+from qubicml.errors import InputError
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.mapmaking.equations import map_equations
+from qubicml.mapmaking.gains import measure_gains
+from qubicml.mapmaking.goodness import ChiSquared, measure_chi_squared
+
+# External maps are used this many pixels beyond those seen, where the beams reach.
+MARGIN = 2
+NOISELESS_UK = 0.1  # the noise that weights an external map which states none
+# Gains are settled once a further round would gain less than this in χ² for each.
+GAIN_TOLERANCE = 0.05
+
+
+def sub_band_chain(acquisition: Acquisition, gains: NDArray | None = None) -> Operator:
+    """H from the sub-bands' skies, with each detector's gain (focal plane, detector)."""
+    chain = acquisition.operator()["U":]
+    return chain if gains is None else Scaling(chain.output_space, gains[..., None]) @ chain
+
+
+def component_chain(model: SkyComponents, acquisition: Acquisition) -> Operator:
+    """H from the components, with the spectra that the fit starts from and no beams."""
+    mixing = require_separable(model, acquisition.instrument.sub_bands)
+    space = acquisition.sub_band_space.replace(bands=len(model.components))
+    return sub_band_chain(acquisition) @ SubBands(space, mixing)
+
+
+def on_pixels(external: Sequence[ExternalMap], space: SkySpace) -> ExternalMaps:
+    """The maps and their weights, averaged over the pixels that are solved for."""
+    skies, weights = np.zeros((2, len(external), *space.shape[-2:]))
+    seen = np.s_[: len(space.stokes), space.pixel_numbers]
+    for number, one in enumerate(external):
+        name = f"the external map at {one.frequency_ghz:.0f} GHz"
+        if one.nside < space.nside:
+            raise InputError(f"{name} has nside {one.nside}, below the {space.nside} sought")
+        variance = pixel_averages(one.sigma**2, space.nside)[seen] * (space.nside / one.nside) ** 2
+        skies[number] = np.nan_to_num(pixel_averages(one.sky, space.nside)[seen])
+        weights[number] = 1 / np.where(variance > 0, variance, NOISELESS_UK**2)
+        if not weights[number].any():
+            raise InputError(f"{name} has no value where the scan looks")
+    return ExternalMaps(torch.from_numpy(skies), torch.from_numpy(weights))
+
+
+class Separator:
+    """Holds the equations, the spectra and the `fit` for a dataset whose noise is known."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        model: SkyComponents,
+        external: Sequence[ExternalMap],
+        stopping: Stopping,
+        callback: Callback | None = None,
+    ) -> None:
+        self.dataset, self.model, self.stopping = dataset, model, stopping
+        plain = map_equations(dataset, chain=partial(component_chain, model))
+        nside, pixels = plain.space.nside, plain.space.pixel_numbers
+        if external:
+            for _ in range(MARGIN):
+                pixels = np.unique(with_neighbours(Healpix_Base(nside, "RING"), pixels))
+            plain = MapEquations(plain.chunks, pixels=in_nested_order(nside, pixels))
+        self.space = plain.space
+        # Timelines that have lost their zero level cannot check those of the external maps.
+        free_offsets = "offsets" in model.fit or plain.has_templates
+        self.external = replace(on_pixels(external, self.space), free_offsets=free_offsets)
+        if (model.index_nside or 1) > nside:
+            raise InputError(f"index_nside cannot be above the maps' nside, {nside}")
+        coarse = Healpix_Base(model.index_nside or 1, "NEST")
+        nested = Healpix_Base(nside, "NEST").ring2nest(self.space.pixels)
+        owners = nested // (nside // coarse.nside()) ** 2 * bool(model.index_nside)
+        owners, self.regions = np.unique(owners, return_inverse=True)
+        self.coarse_pixels = coarse.nest2ring(owners)
+
+        self.spectra = spectra = self._spectra(plain, external)
+        #: Each detector's gain over the mean of its focal plane, if they are fitted.
+        self.gains = np.ones(dataset.members[0].tod_shape[:2]) if "gains" in model.fit else None
+        equations = self.equations_of(dataset, self.external, plain, np.zeros(spectra.count))
+        recalibrate = None if self.gains is None else self._recalibrated
+        self.fit = SpectralFit(spectra, equations, stopping, recalibrate, callback)
+
+    def _spectra(self, plain: MapEquations, external: Sequence[ExternalMap]) -> ChannelSpectra:
+        model, acquisition = self.model, self.dataset.acquisition
+        instrument, settings = acquisition.instrument, acquisition.settings
+        channels = [*map(Channel.of_sub_band, instrument.sub_bands)]
+        own = require_separable(model, instrument.sub_bands)[:, 0]
+        deep = plain.depth[0] > 0.5
+        depth = plain.data_blocks[0, deep, 0, 0].mean().item() / np.square(own).sum()
+        others = self.external.weights[:, 0, deep].mean(-1).numpy()
+        weights = np.r_[np.full(len(channels), depth), others]
+        channels += map(Channel.of_external, external)
+
+        spare = len(channels) > len(model.components)
+        if not spare and (fitted := [x for x in model.fit if "_" in x]):
+            raise InputError(
+                f"{len(channels)} sub-bands cannot determine {fitted[0]} as well as "
+                f"{len(channels)} components: add external maps"
+            )
+        known = model.beams is not None or not spare
+        strength = float(model.beams is not False) if known else None
+        beams = Beams(
+            np.degrees(instrument.peak_fwhm(instrument.frequencies)),
+            [x.fwhm_deg for x in external],
+            weights,
+            self.space.nside,
+            [0, 0.5, 1] if strength is None else [strength],
+        )
+        strength = 1.0 if strength is None and not len(beams.filters) else strength
+        layout = len(instrument.sub_bands), settings.instrument.planes
+        regions = len(self.coarse_pixels)
+        return ChannelSpectra(model, channels, *layout, weights, regions, beams, strength)
+
+    def _channels(self, dataset: Dataset, external: ExternalMaps) -> Channels:
+        chain, pixels = partial(sub_band_chain, gains=self.gains), self.space.pixel_numbers
+        chunks = map_equations(dataset, chain=chain, pixels=pixels).chunks
+        return Channels(chunks, pixels, dataset.read, external)
+
+    def equations_of(
+        self, dataset: Dataset, external: ExternalMaps, plain: MapEquations, vector: NDArray
+    ) -> ComponentEquations:
+        """For the dataset or a part of it, given the equations of its `component_chain`."""
+        matrix = torch.from_numpy(self.spectra.matrix(vector)).flatten(-2)
+        mixing = Mixing(self.space.replace(bands=matrix.shape[-1]), matrix, self.regions)
+        channels, blocks = self._channels(dataset, external), {"blocks": plain.field_blocks}
+        filters = self.spectra.beams.filters
+        equations = ComponentEquations(plain.chunks, channels, filters, mixing, blocks)
+        if not equations.patch.all(0).any():
+            raise InputError(
+                f"no deep pixel can tell {', '.join(self.model.components)} apart in every Stokes "
+                "parameter: the plate must turn, or add external maps, or leave a component out"
+            )
+        return equations
+
+    def _recalibrated(self, point: Point) -> Channels | None:
+        """The detectors' gains hardly touch the maps or each other, so each is fitted by itself."""
+        channels = point.equations.channels
+        found = measure_gains(
+            self.dataset, channels, channels.split(point.equations.skies(point.sky))[0]
+        )
+        weights = np.sum(found.weights, 0)
+        errors = np.sum(np.multiply(found.errors, found.weights), 0) / weights.clip(1e-300)
+        gains, alive = self.gains * (1 + errors), weights > 0
+        gains = np.where(alive, gains / np.mean(gains, 1, where=alive, keepdims=True), 1)
+        if (np.square(gains / self.gains - 1) * weights).sum() < GAIN_TOLERANCE * alive.sum():
+            return None
+        self.gains = gains
+        return self._channels(self.dataset, self.external)
+
+    def chi_squared(
+        self, equations: ComponentEquations, sky: Tensor, look: Callable | None = None
+    ) -> ChiSquared:
+        """Of the timelines. The unknowns are taken from each detector by its samples."""
+        channels = equations.channels
+        skies = channels.split(equations.skies(sky))[0][None]
+        ((found,),) = measure_chi_squared(self.dataset, [channels], [skies], channels.data, look)
+        left = max(1 - equations.unknowns.sum() / equations.valid_samples, 0)
+        model_error = self.dataset.acquisition.settings.sky.model_error
+        return replace(found, freedom=[x * left for x in found.samples], model_error=model_error)
