@@ -74,9 +74,12 @@ class BeamModes(Operator):
     def __init__(self, space: SkySpace, filters: NDArray, inside: Any = True) -> None:
         super().__init__(space, space.replace(bands=(space.bands or 1) * (1 + len(filters))))
         self.harmonics, self.inside = Harmonics(space, filters.shape[1] - 1), inside
-        self.filters = filters.astype(np.float32)[:, self.harmonics.ell]
-        #: (filter, pixel): what the filters make of a uniform I.
-        self.ripples = self._filtered(np.ones((1, space.axes["pixel"])))[:, 0]
+        # Each keeps its last value beyond the greatest ℓ, since a step there would ring and alias.
+        self.filters = (filters - filters[:, -1:]).astype(np.float32)[:, self.harmonics.ell]
+        uniform = np.ones((1, space.axes["pixel"]))
+        #: (filter, stokes, pixel): the part of each that acts within a pixel.
+        self.local = np.tile(filters[:, -1:, None], (1, *space.shape[-2:])) * inside
+        self.local[:, :1] = -self._filtered(uniform)
 
     def _filtered(self, maps: NDArray) -> NDArray:
         filtered = np.empty((len(self.filters), *maps.shape), maps.dtype)
@@ -88,7 +91,7 @@ class BeamModes(Operator):
     def _spread(self, values: Tensor) -> Tensor:
         maps = values.reshape(-1, self.input_space.bands or 1, *values.shape[-2:]).numpy()
         filtered = self._filtered(maps)
-        filtered[..., 0, :] -= self.ripples[:, None, None] * maps[..., 0, :]
+        filtered += self.local[:, None, None] * maps
         modes = torch.from_numpy(np.concatenate([maps, *filtered], 1))
         return modes.reshape(self.input_space.batch_of(values) + self.output_space.shape)
 
@@ -100,8 +103,8 @@ class BeamModes(Operator):
             pairs = zip(others, self.filters, strict=True)
             alm: Any = sum(harmonics.analyse(x * self.inside) * response for x, response in pairs)
             maps += harmonics.synthesise(alm) * self.inside
-        for mode, ripple in zip(others, self.ripples, strict=True):
-            maps[..., 0, :] -= ripple * mode[..., 0, :]
+        for mode, local in zip(others, self.local, strict=True):
+            maps += local * mode
         batch = self.output_space.batch_of(values)
         return torch.from_numpy(maps).reshape(batch + self.input_space.shape)
 
