@@ -1,6 +1,7 @@
 """A chunk's repairs and noise, from what a map leaves of its timelines."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +17,7 @@ from qubicml.data.noise_estimation import LEAST_SAMPLES, fit_noise, scan_levels
 from qubicml.data.repairs import ScanRepair
 from qubicml.data.scan_cleaning import ScanSearch, Signals
 
+LEAK = 1e-4  # the share of the common mode's power that errors in its couplings leave
 # Polynomials in time take power from the modes of a scan up to about this many times their number.
 MODES_PER_TEMPLATE = 0.6
 # A sky is taken to change at every sample if its white level is above this share of its RMS.
@@ -97,8 +99,23 @@ class ChunkCleaning:
         """1/f noise is measured first, on what no template reaches, and is left to the weights."""
         templates = [search.templates_under(search.sigma, None) for search in self.searches]
         if any(map(len, templates)):
-            templates = self._templates(*self._fit([search.most for search in self.searches]))
+            noise, levels = self._fit([search.most for search in self.searches])
+            templates = self._templates(noise, levels)
+            if noise.common_knee.any():
+                templates = list(map(partial(self._and_their_own, noise), self.searches, templates))
         return *self._fit(templates), templates
+
+    def _and_their_own(self, noise: NoiseModel, search: ScanSearch, shared: Templates) -> Templates:
+        """However strong, the common mode cannot hide baselines that differ between detectors."""
+        red = _spectrum(noise, len(search.basis), self.acquisition.pointing.period)
+        own = search.less_common_mode(noise).templates_under(
+            np.maximum(noise.sigma.ravel(), search.sigma), red._replace(common=LEAK * red.common)
+        )
+        in_time, in_azimuth = (
+            max(shared.in_time, own.in_time),
+            max(shared.in_azimuth, own.in_azimuth),
+        )
+        return replace(shared, in_time=in_time, in_azimuth=in_azimuth)
 
     def _templates(self, noise: NoiseModel, levels: NDArray) -> list[Templates]:
         period, found = self.acquisition.pointing.period, []

@@ -17,6 +17,7 @@ from qubicml.instrument.acquisition import Acquisition
 SLOPES = np.linspace(0.5, 3.5, 31)
 BINS = 32
 LEAST_SAMPLES = 32
+LEAST_BLOCKS = 16  # of samples, whose changes measure the coupling to the common mode
 BRIDGE = 129  # samples in the local mean that fills a gap
 # A red part is kept if it raises 2 log L by this much, plus two for each amplitude that it frees.
 SIGNIFICANCE = 25
@@ -155,18 +156,34 @@ def _common_mode(values: NDArray, valid: NDArray, weight: NDArray) -> tuple[NDAr
         return (weight * coupling) @ values / ((weight * coupling**2) @ valid).clip(1e-30)
 
     common = mode(np.ones_like(weight))
-    coupling = values @ common / (valid @ common**2).clip(1e-30)
+    # Each detector's own drifts blur the longest time scales, and its white noise the shortest.
+    widths = 4 ** np.arange(1, max(int(np.log2(len(common) / LEAST_BLOCKS) / 2), 1) + 1)
+    tried = (_regress_changes(values, valid, common, width) for width in widths)
+    coupling, errors = min(tried, key=lambda pair: np.median(pair[1]))
     # Keep only as much of their scatter as their own errors do not explain.
     unequal = np.square(coupling - 1)
-    errors = (
-        np.square(values - coupling[:, None] * common).sum(-1)
-        / valid.sum(-1)
-        / (valid @ common**2).clip(1e-30)
-    )
     real = max(unequal.mean() - 2 * errors.mean(), 0)
     coupling = 1 + (coupling - 1) * real / (real + errors).clip(1e-30)
     coupling /= np.sqrt(np.mean(coupling**2)) or 1
     return coupling, mode(coupling)
+
+
+def _regress_changes(
+    values: NDArray, valid: NDArray, common: NDArray, width: int
+) -> tuple[NDArray, NDArray]:
+    """Each row's coupling and its variance, from the changes between blocks of `width` samples."""
+
+    def sums(rows: NDArray) -> NDArray:
+        whole = rows[:, : len(common) // width * width]
+        return whole.reshape(len(rows), -1, width).sum(-1, dtype=float)
+
+    counts = sums(valid)
+    used = np.minimum(counts[:, 1:], counts[:, :-1]) > width / 2
+    own, shared = (np.diff(sums(x) / counts.clip(1)) * used for x in (values, valid * common))
+    strength = np.square(shared).sum(-1)
+    coupling = np.where(strength > 0, (own * shared).sum(-1) / strength.clip(1e-30), 1)
+    scatter = np.square(own - coupling[:, None] * shared).sum(-1) / used.sum(-1).clip(1)
+    return coupling, scatter / strength.clip(1e-30)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One scan's faults, from what a map leaves of its timelines."""
 
 from collections import Counter
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from qubicml.data.events import (
     scatter,
     sudden_events,
 )
+from qubicml.data.noise import NoiseModel
 from qubicml.data.repairs import CUT, Cause
 
 SEARCHES = 3
@@ -219,6 +221,16 @@ class ScanSearch:
         grams = self._free_grams[rows]
         products = (grams @ self._amplitudes[rows, :, None])[..., 0] / sigma[rows, None]
         return needed_templates(self.most, self.basis, grams, products, red)
+
+    def less_common_mode(self, noise: NoiseModel) -> "ScanSearch":
+        """With only the part of its baselines that the common mode cannot stand for."""
+        amplitudes = self._amplitudes.reshape(*noise.sigma.shape, -1)
+        weight = noise.coupling / noise.sigma**2 * self.valid.any(-1).reshape(noise.sigma.shape)
+        strength = (weight * noise.coupling).sum(-1).clip(1e-300)[:, None, None]
+        common = noise.coupling[..., None] * (weight[:, None] @ amplitudes) / strength
+        other = copy(self)
+        other._amplitudes = (amplitudes - common).reshape(self._amplitudes.shape)
+        return other
 
     def cuts(self, steps: dict[Event, float], file: int, start: int, detectors: int) -> NDArray:
         """Its events, for a scan that begins at the observation's sample `start`."""
