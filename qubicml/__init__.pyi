@@ -151,10 +151,13 @@ from .mapmaking.transfer import (
     TransferFunction as TransferFunction,
     measure_transfer as measure_transfer,
 )
+from .mapmaking.view import View as View
 from .mapmaking.wiener import IsotropicWiener as IsotropicWiener
 from .paper import PaperInverse as PaperInverse
 from .pipeline.run import run as run
 from .plots import plot_comparison as plot_comparison, project_patch as project_patch
+from .raw.importing import import_raw as import_raw
+from .raw.reading import read_raw as read_raw
 from .settings import PLANCK as PLANCK, ExternalBand as ExternalBand, Settings as Settings
 from .sky.cmb import cmb_spectra as cmb_spectra
 from .sky.emission import Component as Component

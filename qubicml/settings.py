@@ -26,6 +26,7 @@ MAX_SUB_BANDS = 128
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+Body = Literal["moon", "sun", "mercury", "venus", "mars", "jupiter", "saturn", "uranus", "neptune"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -181,6 +182,7 @@ class ScanSettings(Section):
     period_s: Positive = 1
     latitude_deg: Annotated[float, Field(ge=-90, le=90)] = -(24 + 11 / 60)
     longitude_deg: float = -(66 + 28 / 60)
+    pressure_hpa: Annotated[float, Field(ge=0, le=1100)] = 0
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     scans: Annotated[int, Field(ge=1)] = 1
     gap_s: NonNegative = 0
@@ -195,11 +197,12 @@ class ScanSettings(Section):
     sweeps_per_elevation: Annotated[int, Field(ge=1)] = 1
     turnaround_s: NonNegative = 0
     centre_deg: tuple[float, Annotated[float, Field(ge=-90, le=90)]] | None = None
+    centre_on: Body | None = None
     elevation_step_deg: float = 0
     pitch_speed_deg_s: NonNegative = 0.1
     pitch_limit_deg: NonNegative = 10
     # The half-wave plate
-    plate: Literal["random", "stepped", "spinning", "fixed", "qubicsoft"] = "random"
+    plate: Literal["random", "stepped", "spinning", "fixed", "qubicsoft", "site"] = "random"
     plate_step_deg: Positive = 15
     plate_frequency_hz: Positive = 1
 
@@ -210,6 +213,38 @@ class ScanSettings(Section):
         if isinstance(start, datetime) and start.tzinfo:
             start = start.astimezone(UTC).replace(tzinfo=None)
         return str(start) if isinstance(start, date) else start
+
+
+class SourceSettings(Section):
+    """A bright, compact source: a body of the solar system, or one that is fixed to the ground."""
+
+    body: Literal[Body, "fixed"] | None = None
+    temperature_k: Positive | None = None  # of its disc, in Rayleigh-Jeans kelvins
+    # A fixed source
+    place_deg: tuple[float, Annotated[float, Field(ge=-90, le=90)]] | None = None
+    diameter_deg: Annotated[float, Field(gt=0, le=2)] = 0.1
+
+    @property
+    def name(self) -> str:
+        named = str(self.body).capitalize()
+        return {"Fixed": "the source", "Moon": "the Moon", "Sun": "the Sun"}.get(named, named)
+
+    @model_validator(mode="after")
+    def _placed(self) -> Self:
+        if (self.body == "fixed") != (self.place_deg is not None):
+            raise ValueError("source.place_deg goes with the body 'fixed', which needs it")
+        return self
+
+
+class RawSettings(Section):
+    """How the telescope's own files are imported. What is not stated is measured."""
+
+    lag_s: tuple[float, float] | None = None
+    sign: Literal[-1, 1] | None = None
+    azimuth_zero_deg: float | None = None
+    fit: tuple[Literal["gains", "pointing", "orientation"], ...] = ("gains",)
+    #: What the timelines' scale rests on. An import writes it.
+    scale: Literal["nominal", "source"] | None = None
 
 
 class NoiseSettings(Section):
@@ -390,6 +425,8 @@ class Settings(Sections):
     sky: SkySettings = SkySettings()
     truth: TruthSettings = TruthSettings()
     scan: ScanSettings = ScanSettings()
+    source: SourceSettings = SourceSettings()
+    raw: RawSettings = RawSettings()
     noise: NoiseSettings = NoiseSettings()
     faults: FaultSettings = FaultSettings()
     cleaning: CleaningSettings = CleaningSettings()

@@ -19,7 +19,7 @@ from qubicml.errors import InputError
 from qubicml.ranks import world
 
 if TYPE_CHECKING:
-    from qubicml import Acquisition
+    from qubicml import Acquisition, Settings
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 
@@ -123,6 +123,14 @@ def _import_pipeline(source: Path, pointing: Path | None, output: Path, overwrit
         print("external maps:", *(f"{x.frequency_ghz:.0f}" for x in observation.external), "GHz")
 
 
+def _import_raw(settings: "Settings", paths: list[Path], output: Path, overwrite: bool) -> None:
+    with stages(2) as stage:
+        stage("reading and calibrating")
+        acquisition, runs = qubicml.import_raw(output, paths, settings, overwrite=overwrite)
+    _report(output, acquisition)
+    print(*runs, sep="\n")
+
+
 def import_(
     settings: Annotated[
         Path,
@@ -133,17 +141,33 @@ def import_(
     tod: Annotated[
         Path | None, Option(help="Timelines in W: .npy, or HDF5 with 'tod' and optional 'flags'.")
     ] = None,
+    raw: Annotated[
+        list[Path] | None,
+        Option(help="A QubicStudio folder, a day of them, or a level-1 file. More may follow."),
+    ] = None,
+    more_raw: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
     calibration: Calibration = None,
     memory: Memory = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Make an observation from settings, pointing and timelines, or from a pipeline's output."""
+    """Make an observation from the telescope's files, from timelines, or from a pipeline's."""
+    if more_raw and not raw:
+        raise InputError(f"{more_raw[0]} follows no --raw")
+    if raw:
+        raw += more_raw or []
+        if pointing or tod:
+            raise InputError("--raw holds its own pointing and timelines")
+        check_outputs([output], [settings, *raw], overwrite)
+        stated = qubicml.read_settings(settings, calibration)
+        return world().on_leader(lambda: _import_raw(stated, raw, output, overwrite))
     if settings.suffix.lower() in HDF5_SUFFIXES:
         if tod or calibration or memory:
             raise InputError("a pipeline's output states its own model and timelines")
         return world().on_leader(lambda: _import_pipeline(settings, pointing, output, overwrite))
     if not (pointing and tod):
-        raise InputError("settings need --pointing and --tod; a pipeline's output ends in .h5")
+        raise InputError(
+            "settings need --pointing and --tod, or --raw; a pipeline's output ends in .h5"
+        )
 
     def copy() -> None:
         check_outputs([output], [settings, pointing, tod], overwrite)

@@ -69,6 +69,9 @@ def _prior(
 def reconstruct(
     observation_files: ObservationFiles,
     output: Output,
+    frame: Annotated[
+        str, Option(help="galactic, equatorial, horizontal, moon, sun, or a planet's name.")
+    ] = "galactic",
     method: Annotated[Method, Option(help="How to solve.")] = Method.network,
     form: Annotated[Form | None, Option(help="The network's P⁻¹. Default: unbiased.")] = None,
     network: Annotated[Path | None, Option(help="A saved network for this scan.")] = None,
@@ -117,7 +120,7 @@ def reconstruct(
     from qubicml.data.splits import require_splits
     from qubicml.diagnosis.search import explained_failure
     from qubicml.files.maps_file import split_paths
-    from qubicml.mapmaking.outside import own_prior
+    from qubicml.mapmaking.view import View
 
     ranks, splits = world(), [name.strip() for text in split or [] for name in text.split(",")]
     inputs = [*observation_files, network, fit_file, *(prior or []), *map(Path, prior_noise or [])]
@@ -133,6 +136,8 @@ def reconstruct(
         raise InputError(
             "--prior-noise and --prior-fwhm describe the maps of --prior, which is missing"
         )
+    if prior and frame != "galactic":
+        raise InputError("the maps of --prior are Galactic, so it cannot go with another --frame")
     if errors_file and not fit_file:
         raise InputError("--errors carries the errors of --fit into the maps, and --fit is missing")
 
@@ -145,13 +150,15 @@ def reconstruct(
                 dataset = dataset.with_acquisitions(fit.apply)
         require_turning_plate(dataset, fixed_plate)
         require_splits(dataset, splits)
+        view = View(dataset, frame)
+        dataset = view.dataset
         acquisition = dataset.acquisition
         limits = {"tolerance": tolerance, "max_passes": max_passes, "noise_share": tolerance and 0}
         solver = acquisition.settings.replace(
             solver={k: v for k, v in limits.items() if v is not None}
         ).solver
         known = _prior(acquisition, prior, prior_noise or [], prior_fwhm, unit) if prior else None
-        known = known if prior or network or no_external else own_prior(dataset)
+        known = known if prior or network or no_external else view.prior
 
         def show(solution: "Solution") -> None:
             residual = f", residual {solution.history[-1]:.1e}" if solution.history else ""
@@ -170,9 +177,10 @@ def reconstruct(
             maker.dataset, method.value, network=maker, splits=splits, **options
         )
         stage("writing")
+        finished = view.finished(maps)
         if not ranks.rank:
-            qubicml.write_maps(output, maps, overwrite)
-            qubicml.write_splits(output, maps, overwrite)
+            qubicml.write_maps(output, finished, overwrite)
+            qubicml.write_splits(output, finished, overwrite)
         if save_network:
             qubicml.save_network(save_network, maker, overwrite)
         if fit and errors_file:
@@ -187,8 +195,12 @@ def reconstruct(
     if ranks.rank:
         return
 
-    print(summary(output, maps))
-    if known and not prior:
+    print(summary(output, finished))
+    if finished.source:
+        print(f"  {finished.source}")
+    if finished.scale == "nominal":
+        print("  the unit is µK_CMB only if the read-out and the optics have their nominal gains")
+    if known and not prior and not finished.source:
         print("  the sky outside the patch is from the external maps")
     if len(dataset) > 1:
         for name, value in maps.chi_squared.by_file.items():

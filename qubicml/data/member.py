@@ -43,8 +43,10 @@ class Member:
     repairs: tuple[ScanRepair, ...] | None = None
 
     @classmethod
-    def of(cls, source: Source, name: str) -> Self:
+    def of(cls, source: "Source | Member", name: str) -> Self:
         """`name` is for an observation in memory. A file goes by its path."""
+        if isinstance(source, cls):
+            return source
         if isinstance(source, Observation):
             tod, valid, shape = source.tod, source.valid, source.acquisition.tod_shape
 

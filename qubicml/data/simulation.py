@@ -18,6 +18,7 @@ from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
+from qubicml.instrument.bright_source import source_timelines
 from qubicml.memory import require_room_for_skies
 from qubicml.units import missing, nan_where_masked
 
@@ -36,7 +37,7 @@ def observe(
     and sub-bands are those of `acquisition.truth`.
     """
     truth = acquisition.truth
-    tod = signal(truth, sub_band_skies(truth, sky, presmoothed))
+    tod = signal_and_source(truth, sub_band_skies(truth, sky, presmoothed))
     if (seed := noise_seed(acquisition, noiseless, seed)) is not None:
         tod += NoiseModel.of(acquisition).draw(acquisition, seed)
         faults = Faults(acquisition, seed)
@@ -85,6 +86,12 @@ def signal(acquisition: Acquisition, skies: NDArray) -> NDArray:
     with torch.no_grad():
         timelines = acquisition.operator()["U":](skies.reshape(acquisition.sub_band_space.shape))
     return timelines.float().numpy().reshape(acquisition.tod_shape)
+
+
+def signal_and_source(acquisition: Acquisition, skies: NDArray) -> NDArray:
+    """With the settings' bright source, if they have one."""
+    tod = signal(acquisition, skies)
+    return tod + source_timelines(acquisition) if acquisition.settings.source.body else tod
 
 
 def nside_of(skies: NDArray) -> int:

@@ -11,7 +11,12 @@ from qubicml.data.member import Member, Outline
 from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.data.observation import Observation
 from qubicml.data.observation_file import creating_observation
-from qubicml.data.simulation import model_of_simulation, noise_seed, signal, sub_band_skies
+from qubicml.data.simulation import (
+    model_of_simulation,
+    noise_seed,
+    signal_and_source,
+    sub_band_skies,
+)
 from qubicml.data.spans import Span, plan
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import GIB, available
@@ -82,7 +87,7 @@ def _signals(
     for first in range(0, len(spans), ranks.size):
         made = []
         for span in spans[first + ranks.rank :][:1]:
-            values = signal(acquisition.part(span.first, span.stop), skies)
+            values = signal_and_source(acquisition.part(span.first, span.stop), skies)
             made.append((span, values[..., span.start - span.first :]))
         for own in ranks.to_leader(made):
             yield from own

@@ -24,6 +24,7 @@ ASTROMETRY = {
     "full": "astrometry: of the true sky",
     "qubicsoft": "astrometry: about 0.2 deg off the true sky",
 }
+COORDINATES = {"galactic": "G", "equatorial": "C"}
 FORMAT, VERSION = "qubicml maps", 1
 
 
@@ -144,6 +145,19 @@ def band_table(maps: Maps, band: int, more: Sequence[Column] = ()) -> fits.BinTa
         CHI2=(maps.chi_squared_of(band), "reduced chi-squared of its timelines"),
         PASSES=(maps.passes, "passes over the samples for the map"),
     )
+    table.header.update(
+        COORDSYS=COORDINATES.get(maps.frame, maps.frame.upper()),
+        FRAME=maps.frame,
+        SCALE=(maps.scale, "if nominal, the unit is not calibrated"),
+    )
+    if source := maps.source:
+        table.header.update(
+            SOURCE=(source.body, "fitted, and included in the map"),
+            SRCLON=(source.offset_deg[0], "[deg] its offset in its own frame"),
+            SRCLAT=(source.offset_deg[1], "[deg]"),
+            SRCFWHM=(source.fwhm_deg[band], "[deg] its width under the beam"),
+            SRCTEMP=(source.temperature_k[band], "[K_RJ] of an even disc with its flux"),
+        )
     cuts = maps.cuts
     table.header.update(
         ZEROLEV=(

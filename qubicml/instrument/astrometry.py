@@ -18,6 +18,10 @@ from qubicml.errors import InputError
 from qubicml.instrument.pointing_checks import is_unix_epoch
 
 ALTITUDE_M = 4900
+EPHEMERIS_STEP_S = 60  # across which a body's path is straight to half an arcsecond
+# The air that refracts: in °C, its relative humidity, and the wavelength in µm.
+AIR = 0.0, 0.3, 2000.0
+LOWEST_REFRACTED_DEG = 5
 
 
 @contextmanager
@@ -38,17 +42,12 @@ def galactic_to_horizon(
     """The rotation (sample, 3, 3), and the observer's velocity over c on Galactic axes (sample, 3).
 
     "qubicsoft" turns the J2000 sky by the mean sidereal time. "full" adds precession, nutation,
-    UT1, polar motion and, through the velocity, aberration. Neither has refraction. `time` is in
+    UT1, polar motion and, through the velocity, aberration. `time` is in
     seconds since `start` (UTC), and the site is in degrees.
     """
     with offline():
-        try:
-            moments = Time(start, scale="utc") + TimeDelta(time, format="sec")
-        except ValueError:
-            raise InputError(f"the date {start!r} is not like '2016-01-01 00:00:00'") from None
+        moments = _moments(start, time, astrometry == "full")
         if astrometry == "full":
-            # Unix times leave out the leap seconds, in which the sky has turned by 0.1°.
-            moments = Time(time, format="unix") if is_unix_epoch(start) else moments
             return _full(moments, latitude, longitude)
         from pysimulators import (
             CartesianEquatorial2HorizontalOperator as ToHorizon,
@@ -57,6 +56,41 @@ def galactic_to_horizon(
 
         rotations = ToHorizon("NE", moments, latitude, longitude).data @ ToEquator().data
         return rotations, np.zeros((len(time), 3))
+
+
+def _moments(start: str, time: NDArray, leap_seconds: bool = True) -> Time:
+    # Unix times leave out the leap seconds, in which the sky has turned by 0.1°.
+    if leap_seconds and is_unix_epoch(start):
+        return Time(time, format="unix")
+    try:
+        return Time(start, scale="utc") + TimeDelta(time, format="sec")
+    except ValueError:
+        raise InputError(f"the date {start!r} is not like '2016-01-01 00:00:00'") from None
+
+
+def body_in_horizon(
+    body: str, start: str, time: NDArray, latitude: float, longitude: float
+) -> tuple[NDArray, NDArray]:
+    """Its direction (sample, 3) and its distance in km, as seen from the site without air."""
+    from astropy.coordinates import AltAz, EarthLocation, get_body
+
+    steps = np.unique(time // EPHEMERIS_STEP_S)
+    knots = np.union1d(steps, steps + 1) * EPHEMERIS_STEP_S
+    site = EarthLocation.from_geodetic(longitude, latitude, ALTITUDE_M)
+    with offline():
+        moments = _moments(start, knots)
+        place = get_body(body, moments, site, "builtin")
+        place = place.transform_to(AltAz(obstime=moments, location=site))
+    vectors = np.array([np.interp(time, knots, x) for x in place.cartesian.xyz.to_value("km")])
+    distance = np.linalg.norm(vectors, axis=0)
+    return (vectors / distance).T, distance
+
+
+def unrefracted(elevation: NDArray, pressure_hpa: float) -> NDArray:
+    """Where a line of sight points once it has left the air, in degrees."""
+    first, third = erfa.refco(pressure_hpa, *AIR)
+    tangent = 1 / np.tan(np.radians(elevation.clip(LOWEST_REFRACTED_DEG)))
+    return elevation - np.degrees(first * tangent + third * tangent**3)
 
 
 def galactic_to_equator() -> NDArray:

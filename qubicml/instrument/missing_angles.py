@@ -19,7 +19,7 @@ def _wrapped(angles: NDArray, period: float) -> NDArray:
     return (angles + period / 2) % period - period / 2
 
 
-def _strides(azimuth: NDArray, elevation: NDArray) -> NDArray:
+def strides(azimuth: NDArray, elevation: NDArray) -> NDArray:
     """About how far the telescope moves from each sample to the next, in degrees."""
     across = _wrapped(np.diff(azimuth), 360) * np.cos(np.radians(elevation[1:]))
     return np.hypot(across, np.diff(elevation))
@@ -27,7 +27,7 @@ def _strides(azimuth: NDArray, elevation: NDArray) -> NDArray:
 
 def is_continuous(azimuth: NDArray, elevation: NDArray) -> bool:
     """Whether it is a scan, as opposed to pointings at random."""
-    return len(azimuth) > 1 and bool(np.median(_strides(azimuth, elevation)) < LONGEST_STEP_DEG)
+    return len(azimuth) > 1 and bool(np.median(strides(azimuth, elevation)) < LONGEST_STEP_DEG)
 
 
 def row_numbers(time: NDArray, period: float, azimuth: NDArray, elevation: NDArray) -> NDArray:
@@ -37,9 +37,9 @@ def row_numbers(time: NDArray, period: float, azimuth: NDArray, elevation: NDArr
     short = (steps > GAP_PERIODS * period) & (steps <= longest_pause(period))
     if not short.any() or not is_continuous(azimuth, elevation):
         return np.arange(len(time))
-    strides = _strides(azimuth, elevation)
-    speed = np.quantile(strides / ticks.clip(1), 0.9)
-    smooth = strides <= FASTER * speed * ticks + FURTHER_DEG
+    moves = strides(azimuth, elevation)
+    speed = np.quantile(moves / ticks.clip(1), 0.9)
+    smooth = moves <= FASTER * speed * ticks + FURTHER_DEG
     return np.r_[0, np.where(short & smooth, ticks, 1).cumsum()].astype(int)
 
 

@@ -20,6 +20,8 @@ from qubicml.instrument.pointing_checks import (
 from qubicml.settings import ScanSettings
 from qubicml.units import missing, nan_where_masked
 
+ANGLES = "azimuth", "elevation", "pitch", "angle_hwp"
+
 
 @dataclass(frozen=True, eq=False)
 class Pointing:
@@ -41,6 +43,8 @@ class Pointing:
     #: and those among them that stand for rows that were never recorded.
     interpolated: NDArray | None = None
     absent: NDArray | None = None
+    #: Of the air, whose refraction the rotations hold.
+    pressure_hpa: float = 0.0
 
     @classmethod
     def from_angles(
@@ -84,11 +88,12 @@ class Pointing:
     @classmethod
     def from_exact(cls, columns: Mapping[str, NDArray], scan: ScanSettings) -> Self:
         """From the four angles and the time of every sample, as a simulation has them."""
-        from qubicml.instrument.astrometry import galactic_to_horizon, turn_to
+        from qubicml.instrument.astrometry import galactic_to_horizon, turn_to, unrefracted
 
         site, time = (scan.latitude_deg, scan.longitude_deg), columns["time"]
         to_horizon, velocity = galactic_to_horizon(scan.astrometry, scan.start, time, *site)
-        mount = turn_to(columns["azimuth"], columns["elevation"], columns["pitch"])
+        elevation = unrefracted(np.asarray(columns["elevation"]), scan.pressure_hpa)
+        mount = turn_to(columns["azimuth"], elevation, columns["pitch"])
         return cls(
             **{name: np.asarray(x, dtype=float) for name, x in columns.items()},
             period=sampling_period(time) or scan.period_s,
@@ -98,6 +103,7 @@ class Pointing:
             astrometry=scan.astrometry,
             galactic_to_instrument=mount @ to_horizon,
             velocity=velocity,
+            pressure_hpa=scan.pressure_hpa,
         )
 
     @property
@@ -111,6 +117,19 @@ class Pointing:
     def part(self, start: int, stop: int) -> Self:
         arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         return replace(self, **{name: x[start:stop] for name, x in arrays.items()})  # type: ignore[arg-type]
+
+    def between(self, places: NDArray, period: float) -> Self:
+        """At these `places` among the samples of a continuous scan, which need not be whole."""
+        before = places.astype(int).clip(0, len(self) - 2)
+
+        def mixed(name: str) -> NDArray:
+            values = getattr(self, name)
+            step = values[before + 1] - values[before]
+            step = (step + 180) % 360 - 180 if name in ANGLES else step
+            return values[before] + (step.T * (places - before)).T
+
+        arrays: Any = {x: mixed(x) for x in (*ANGLES, "time", "galactic_to_instrument", "velocity")}
+        return replace(self, **arrays, period=period, interpolated=None, absent=None)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

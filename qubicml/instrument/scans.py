@@ -4,7 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qubicml.errors import InputError
-from qubicml.instrument.astrometry import galactic_to_equator, galactic_to_horizon, turn_to
+from qubicml.instrument.astrometry import (
+    body_in_horizon,
+    galactic_to_equator,
+    galactic_to_horizon,
+    turn_to,
+)
 from qubicml.instrument.pointing import Pointing
 from qubicml.instrument.pointing_checks import check_horizon
 from qubicml.settings import ScanSettings
@@ -56,14 +61,15 @@ def _repeated(scan: ScanSettings, start: float, elapsed: NDArray, random: Random
 def _sweeps(scan: ScanSettings, start: float, elapsed: NDArray, random: Random) -> dict:
     """To and fro in azimuth, with the elevation changed in steps.
 
-    The sweeps follow the target, or with `centre_deg` they raster a field fixed to the ground.
+    The sweeps follow the target, or raster a field fixed to the ground: about `centre_deg`, or
+    about where the body `centre_on` stands half way through.
     """
     one_way = scan.azimuth_range_deg / scan.azimuth_speed_deg_s
     leg = one_way + scan.turnaround_s
     sweep = (elapsed / (2 * leg)).astype(int)
     _, step = np.unique(sweep // scan.sweeps_per_elevation, return_inverse=True)
-    if scan.centre_deg:
-        azimuth, middle = scan.centre_deg
+    if centre := scan.centre_deg or _place_of_body(scan, start + elapsed.mean()):
+        azimuth, middle = centre
         elevation = middle + scan.elevation_step_deg * (step - (step[-1] + 1) / 2)
     else:
         target = _horizontal(scan, start + elapsed, turn_to(scan.ra_deg, scan.dec_deg, 0)[2])
@@ -80,6 +86,14 @@ def _sweeps(scan: ScanSettings, start: float, elapsed: NDArray, random: Random) 
     }
 
 
+def _place_of_body(scan: ScanSettings, time: float) -> tuple[float, float] | None:
+    if not scan.centre_on:
+        return None
+    site = scan.latitude_deg, scan.longitude_deg
+    angles = _angles(body_in_horizon(scan.centre_on, scan.start, np.array([time]), *site)[0])
+    return angles["azimuth"].item(), angles["elevation"].item()
+
+
 def _zigzag(travel: NDArray, span: float) -> NDArray:
     """From −span/2 up to span/2 and back."""
     return span / 2 - np.abs(travel % (2 * span) - span) if span else np.zeros_like(travel)
@@ -91,6 +105,8 @@ def _plate(scan: ScanSettings, time: NDArray, step: NDArray, random: Random) -> 
         return 360 * (time * scan.plate_frequency_hz % 1)
     if scan.plate == "fixed":
         return np.full(len(time), scan.plate_step_deg)
+    if scan.plate == "site":  # up and down between its second and its sixth position
+        return (3 + _zigzag(step, 4)) * scan.plate_step_deg
     if scan.plate == "qubicsoft":
         step = _equal_blocks(len(time), step[-1])
     positions = int(90 / scan.plate_step_deg + 1)
@@ -112,7 +128,11 @@ def _horizontal(scan: ScanSettings, time: NDArray, equatorial: NDArray) -> dict:
     site = scan.latitude_deg, scan.longitude_deg
     to_horizon, velocity = galactic_to_horizon(scan.astrometry, scan.start, time, *site)
     apparent = equatorial @ galactic_to_equator() + velocity
-    north, east, up = np.einsum("tij,tj->it", to_horizon, apparent)
+    return _angles(np.einsum("tij,tj->ti", to_horizon, apparent))
+
+
+def _angles(directions: NDArray) -> dict:
+    north, east, up = directions.T
     return {
         "azimuth": np.degrees(np.arctan2(east, north)) % 360,
         "elevation": np.degrees(np.arctan2(up, np.hypot(north, east))),

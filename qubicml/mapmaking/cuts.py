@@ -26,6 +26,8 @@ class Cuts:
     dead: list[tuple[int, int, int]] = field(default_factory=list)
     #: For each map, whether its mean in I is unknown. It is then zero on the patch.
     zero_level_lost: tuple[bool, ...] = ()
+    #: For timelines that were binned: every cut, by the samples that the files hold.
+    in_files: NDArray | None = None
 
     @classmethod
     def of(cls, dataset: Dataset, used: list[NDArray], zero_level_lost: tuple[bool, ...]) -> Self:
@@ -44,7 +46,7 @@ class Cuts:
     @property
     def table(self) -> NDArray:
         """A record for each cut: file, plane, detector, start, stop, cause and step."""
-        return _table(self.repairs)
+        return _table(self.repairs) if self.in_files is None else self.in_files
 
     @property
     def samples(self) -> int:

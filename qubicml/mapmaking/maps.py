@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +29,28 @@ def require_patch(equations: MapEquations) -> None:
         )
 
 
+class FittedSource(NamedTuple):
+    """A bright source in the maps. The lists have a value for each map."""
+
+    body: str
+    #: Its longitude and latitude about where it should be.
+    offset_deg: tuple[float, ...]
+    fwhm_deg: list[float]
+    #: That of an even disc with its flux, in Rayleigh-Jeans kelvins.
+    temperature_k: list[float]
+
+    def __str__(self) -> str:
+        left, up = 60 * np.array(self.offset_deg)
+        return (
+            f"{self.body}: {left:+.2f}′ in longitude and {up:+.2f}′ in latitude from its place; "
+            f"FWHM {', '.join(f'{x:.3f}' for x in self.fwhm_deg)}°; "
+            f"a disc at {', '.join(f'{x:.4g}' for x in self.temperature_k)} K"
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Maps:
-    """Galactic HEALPix maps in µK_CMB and RING order, with a first axis for the bands.
+    """HEALPix maps in µK_CMB and RING order, with a first axis for the bands.
 
     The fields that end in `_seen` hold only `pixels`, the pixels that the scan saw.
     """
@@ -54,6 +73,10 @@ class Maps:
     splits: dict[str, "Split"] = field(default_factory=dict)
     #: What the cleaning cut from the timelines, or marginalised.
     cuts: Cuts = field(default_factory=Cuts)
+    frame: str = "galactic"
+    #: "nominal" if the unit rests on the read-out's nominal values, and on no calibration.
+    scale: str = "absolute"
+    source: FittedSource | None = None
 
     @classmethod
     def of(

@@ -11,8 +11,8 @@ from qubicml.errors import InputError
 from qubicml.mapmaking.map_maker import Form, MapMaker, Method, Sources
 from qubicml.mapmaking.maps import Maps
 from qubicml.mapmaking.network import Network
-from qubicml.mapmaking.outside import own_prior
 from qubicml.mapmaking.training import TRAINING_SKIES, training_examples
+from qubicml.mapmaking.view import View
 from qubicml.settings import SolverSettings
 
 Preconditioner = Literal["coverage", "network"]
@@ -62,6 +62,7 @@ def reconstruct(
     preconditioner: Preconditioner = "coverage",
     solver: SolverSettings | None = None,
     splits: Sequence[str] = (),
+    frame: str = "galactic",
     callback: Callback | None = None,
 ) -> Maps:
     """The maps of an `Observation`, a `Dataset`, or what makes one. Check their `status`.
@@ -69,17 +70,21 @@ def reconstruct(
     PCG's `preconditioner` is qubicsoft's 1/(Hᵀ1), or the network. The `solver` says when to stop,
     and is by default the settings'. `splits` names ways to halve the data, for null maps.
     The `prior` is by default that of the observations' own external maps, outside the patch.
+    The `frame` may also be "equatorial", "horizontal", "moon", "sun" or a planet's name.
     """
     chosen = method_of(method, preconditioner)
-    if network is not None and (prior is not None or solver is not None):
-        raise InputError("a network carries its own prior and solver: give them when it is set up")
-    if network is None:
-        dataset = Dataset.of(observation)
-        network = MapMaker(dataset, prior=prior or own_prior(dataset), solver=solver)
-        if chosen == "pcg with the network":
-            network.train()
-        observation = network.dataset
-    return network.reconstruct(observation, callback, method=chosen, splits=splits)
+    if network is not None:
+        if prior is not None or solver is not None or frame != "galactic":
+            raise InputError(
+                "a network carries its own prior and solver, and its frame: give them when it is "
+                "set up"
+            )
+        return network.reconstruct(observation, callback, method=chosen, splits=splits)
+    view = View(Dataset.of(observation), frame)
+    maker = MapMaker(view.dataset, prior=prior or view.prior, solver=solver)
+    if chosen == "pcg with the network":
+        maker.train()
+    return view.finished(maker.reconstruct(None, callback, method=chosen, splits=splits))
 
 
 def reconstruct_file(

@@ -1,0 +1,154 @@
+"""A dataset as its maps see it: in their frame, binned if it is fast, and less a bright source.
+
+A source as bright as the Moon would show every flaw of a sky made of pixels. So it is fitted, the
+rest of the timelines is mapped as any faint sky, and the fit is added to that map. Whatever the
+fit has missed stays in the rest, and is mapped with it.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inverses.solvers.normal import Prior
+from qubicml.data.binning import Binned, binned, samples_per_bin
+from qubicml.data.dataset import Dataset
+from qubicml.data.member import Member, Outline
+from qubicml.data.observation import Observation
+from qubicml.data.repairs import CUT
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.instrument.beams import FWHM_PER_SIGMA
+from qubicml.instrument.frames import BODIES, in_frame, require_frame
+from qubicml.instrument.missing_angles import is_continuous
+from qubicml.mapmaking.cuts import Cuts
+from qubicml.mapmaking.maps import FittedSource, Maps, Split
+from qubicml.mapmaking.outside import own_prior
+from qubicml.sources.fit import MOTIONS, Residuals, SourceModel, fit_source
+from qubicml.sources.image import image, path_in_maps
+from qubicml.sources.search import search
+
+OUTLINED_SAMPLES = 2**15  # from which the width of the bins is chosen
+LEAST_SIGNIFICANCE = 30
+# The rest of a bright source's field is taken to be within this share of its peak. That holds only
+# the few modes that the scan hardly measures, and takes under a thousandth from a compact ghost.
+FIELD_SHARE = 0.03
+
+
+class _Taken(NamedTuple):
+    """A source that was taken out of one observation, and its weight in the maps."""
+
+    model: SourceModel
+    path: NDArray
+    weight: float
+
+
+class View:
+    """Make maps of its `dataset` with its `prior`, and give them to `finished`."""
+
+    def __init__(self, dataset: Dataset, frame: str = "galactic") -> None:
+        require_frame(frame)
+        self.frame, self._given = frame, dataset
+        self._binned: list[Binned] = []
+        self._sources: list[_Taken] = []
+        settings = [member.acquisition(0, 1).settings for member in dataset.members]
+        self.scale = "nominal" if any(x.raw.scale == "nominal" for x in settings) else "absolute"
+        if frame in BODIES or any(x.raw.scale or x.source.body for x in settings):
+            members = list(map(self._prepared, dataset.members, dataset.outlines))
+            self.dataset = Dataset(members, dataset.memory_gib, clean=dataset.cleans)
+        else:
+            self.dataset = (
+                dataset if frame == "galactic" else dataset.with_acquisitions(self._turned)
+            )
+
+    def _turned(self, acquisition: Acquisition) -> Acquisition:
+        return acquisition.with_pointing(in_frame(acquisition.pointing, self.frame))
+
+    def _prepared(self, member: Member, outline: Outline) -> Member:
+        width = samples_per_bin(member.acquisition(0, min(member.samples, OUTLINED_SAMPLES)))
+        edges = [*outline.scan_starts.tolist(), member.samples]
+        spans = [(a, b) for a, b in pairwise(edges) if b - a > width]
+        self._binned.append(found := binned(member, width, spans, self._given.cleans and width > 1))
+        observation = self._less_source(found.observation)
+        noise = member.noise and replace(
+            member.noise,
+            sigma=member.noise.sigma / width**0.5,
+            coupling=member.noise.coupling / width**0.5,
+        )
+        turned = self._turned(observation.acquisition)
+        observation = replace(observation, acquisition=turned, noise=noise)
+        return replace(Member.of(observation, member.name), external=member.external)
+
+    def _less_source(self, observation: Observation) -> Observation:
+        acquisition, pointing = observation.acquisition, observation.acquisition.pointing
+        settings = acquisition.settings
+        if not (body := settings.source.body or (self.frame in BODIES and self.frame)):
+            return observation
+        fine = acquisition.with_settings(settings.replace(source={"body": body})).truth
+        model: SourceModel | None = SourceModel.of(fine)
+        if model and is_continuous(pointing.azimuth, pointing.elevation):
+            model = search(model, observation)[0]
+        if model is None:
+            return observation
+        model = replace(model, gains=np.abs(model.gains))
+        free, signal = [MOTIONS.index("longitude"), MOTIONS.index("latitude")], np.zeros(1)
+        for _ in range(2):  # since the noise is first measured with the source in it
+            residuals = Residuals(observation, signal)
+            fit = fit_source(model, residuals.tod, residuals.weights(), free)
+            model, signal = fit.model, fit.model.timelines()
+        if fit.significance < LEAST_SIGNIFICANCE:
+            return observation
+        weight = (np.square(signal / residuals.noise.sigma.reshape(-1, 1)) * residuals.valid).sum(0)
+        path = path_in_maps(model, self._turned(fine).optics.rotations, weight)
+        self._sources.append(_Taken(model, path, weight.sum() / model.fluxes.mean() ** 2))
+        tod = observation.tod - (signal * residuals.valid).reshape(observation.tod.shape)
+        return replace(observation, tod=tod)
+
+    @property
+    def prior(self) -> Prior | None:
+        """That of a bright source's field, or else of the observations' own external maps."""
+        if self._sources:
+            model = self._sources[0].model
+            peak = np.abs(model.fluxes / (2 * np.pi * model.variances)).mean()
+            return Prior(0.0, FIELD_SHARE * peak)
+        return own_prior(self.dataset) if self.frame == "galactic" else None
+
+    def finished(self, maps: Maps) -> Maps:
+        """With the source put back, the frame named, and the cuts in the files' own samples."""
+        splits = {
+            k: Split(*map(self.finished, (x.first, x.second))) for k, x in maps.splits.items()
+        }
+        maps = replace(maps, frame=self.frame, scale=self.scale, splits=splits)
+        if self._binned:
+            maps = replace(maps, cuts=self._unbinned(maps.cuts))
+        if not self._sources:
+            return maps
+        weights = [taken.weight for taken in self._sources]
+
+        def mean(values: Any) -> Any:
+            return np.average(list(values), 0, weights)
+
+        sky = maps.sky_seen.copy()
+        sky[:, 0] += mean(image(x.model, x.path, maps.nside, maps.pixels) for x in self._sources)
+        models = [taken.model for taken in self._sources]
+        variances = mean(x.acquisition.sub_band_shares @ x.variances for x in models)
+        source = FittedSource(
+            str(models[0].acquisition.settings.source.body),
+            tuple(mean([x["longitude"], x["latitude"]] for x in models).tolist()),
+            np.degrees(FWHM_PER_SIGMA * np.sqrt(variances)).tolist(),
+            mean(x.acquisition.sub_band_shares @ x.temperatures for x in models).tolist(),
+        )
+        return replace(maps, sky_seen=sky, source=source)
+
+    def _unbinned(self, cuts: Cuts) -> Cuts:
+        tables = []
+        for number, (scans, found) in enumerate(zip(cuts.repairs, self._binned, strict=True)):
+            table = np.concatenate([np.zeros(0, CUT), *(scan.cuts for scan in scans or ())])
+            table["start"] = found.starts[table["start"]]
+            table["stop"] = found.starts[table["stop"] - 1] + found.width
+            table = np.sort(np.concatenate([table, found.cuts]))
+            table["file"] = number
+            tables.append(table)
+        shapes = [member.tod_shape for member in self._given.members]
+        return replace(cuts, shapes=shapes, in_files=np.concatenate(tables))

@@ -1,0 +1,1 @@
+"""Bright, compact sources in the timelines: finding them, and fitting them."""

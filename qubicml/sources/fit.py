@@ -1,0 +1,242 @@
+"""A bright source's place, width and spectrum, fitted to the timelines with no map between."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Self
+
+import erfa
+import numpy as np
+import torch
+from numpy.polynomial.legendre import legvander
+from numpy.typing import NDArray
+
+from operators.noise.templates import ScanWeights, TemplateWeights
+from qubicml.data.baselines import Templates
+from qubicml.data.noise import NoiseModel
+from qubicml.data.noise_estimation import fit_noise
+from qubicml.data.observation import Observation
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.instrument.astrometry import turn_to
+from qubicml.instrument.beams import FWHM_PER_SIGMA
+from qubicml.instrument.bright_source import Beam, line_of_sight, path_of_source
+from qubicml.instrument.frames import axes_about
+from qubicml.units import to_cmb
+
+#: What moves the source under the peaks: its place in its own frame, offsets in the mount's three
+#: angles, all in degrees; and the lag of each group of detectors, in seconds.
+MOTIONS = ("longitude", "latitude", "azimuth", "elevation", "pitch")
+# Each has a prior of this width, which matters only where the scan cannot tell two apart.
+PRIOR, STEP = 1.0, 1e-3
+IN_TIME, IN_AZIMUTH = 2, 4  # the polynomials that each detector is allowed
+SPECTRAL_DEGREE = 2
+MOST_STEPS, SETTLED = 12, 2e-3  # of a peak's σ
+
+Weigh = Callable[[NDArray], NDArray]
+
+
+@dataclass(frozen=True, eq=False)
+class SourceModel:
+    """A Gaussian source, whose timelines are Σ response × flux/(2πσ²) × exp(−θ²/2σ²) over peaks.
+
+    σ² is a peak's variance plus `blur`. The flux in each sub-band is a warm body's, times
+    polynomials in frequency with the coefficients `spectrum`, in K_RJ sr. `motions` has a value for
+    each of `MOTIONS` and then each group's lag. `groups` and `gains` have one for each row.
+    """
+
+    acquisition: Acquisition
+    beam: Beam
+    axes: NDArray  # (sample, 3, 3): from the source's frame to the horizon
+    radius: float
+    groups: NDArray
+    gains: NDArray
+    motions: NDArray
+    blur: float
+    spectrum: NDArray
+
+    @classmethod
+    def of(cls, acquisition: Acquisition, groups: NDArray | None = None) -> Self:
+        """The settings' source where it should be, with no flux yet."""
+        towards, radius = path_of_source(acquisition.settings.source, acquisition.pointing)
+        rows = acquisition.tod_shape[0] * acquisition.tod_shape[1]
+        groups = np.zeros(rows, int) if groups is None else groups
+        size, motions = float(radius.mean()), np.zeros(len(MOTIONS) + groups.max() + 1)
+        about = axes_about(towards), size, groups, np.ones(rows), motions, size**2 / 4
+        return cls(acquisition, Beam.of(acquisition), *about, np.zeros(len(_laws(acquisition))))
+
+    def seen_by(self, acquisition: Acquisition) -> Self:
+        """Through another model of the same instrument and scan, with no flux yet."""
+        spectrum = np.zeros(len(_laws(acquisition)))
+        return replace(self, acquisition=acquisition, beam=Beam.of(acquisition), spectrum=spectrum)
+
+    def moved(self, **motions: float) -> Self:
+        values = self.motions.copy()
+        values[[MOTIONS.index(name) for name in motions]] = list(motions.values())
+        return replace(self, motions=values)
+
+    def __getitem__(self, name: str) -> float:
+        return float(self.motions[MOTIONS.index(name)])
+
+    @property
+    def lags(self) -> NDArray:
+        return self.motions[len(MOTIONS) :]
+
+    @property
+    def fluxes(self) -> NDArray:
+        """For each sub-band, in µK_CMB sr."""
+        return self.spectrum @ _laws(self.acquisition)
+
+    @property
+    def variances(self) -> NDArray:
+        """For each sub-band, in radians²."""
+        instrument = self.acquisition.instrument
+        return (instrument.peak_fwhm(instrument.frequencies) / FWHM_PER_SIGMA) ** 2 + self.blur
+
+    @property
+    def temperatures(self) -> NDArray:
+        """For each sub-band, that of an even disc with its flux, in K_RJ."""
+        per_kelvin = to_cmb("K_RJ", self.acquisition.instrument.frequencies)
+        return self.fluxes / per_kelvin / (np.pi * self.radius**2)
+
+    @cached_property
+    def _angles(self) -> NDArray:
+        return line_of_sight(self.acquisition.settings.source, self.acquisition)
+
+    def direction(self, group: int = 0, motions: NDArray | None = None) -> NDArray:
+        """Of the source on the instrument's axes, as (sample, 3)."""
+        motions = self.motions if motions is None else motions
+        time, lag = self.acquisition.pointing.time, motions[len(MOTIONS) + group]
+        angles = [np.interp(time - lag, time, x) for x in self._angles] if lag else self._angles
+        mount = turn_to(*(angles + motions[2 : len(MOTIONS), None]))
+        return np.einsum("tij,tj->ti", mount, self.axes @ erfa.s2c(*np.radians(motions[:2])))
+
+    def timelines(self, free: Sequence[int] | None = None) -> NDArray:
+        """In W, as (row, sample). With `free`, a first axis holds instead their derivatives: by
+        each coefficient of the spectrum, by the blur, and by the motions of those numbers.
+        """
+        laws, rows, samples = _laws(self.acquisition), len(self.gains), len(self.axes)
+        sums = np.zeros((1 if free is None else len(laws) + 1 + len(free), rows, samples), "f4")
+        for group in range(len(self.lags)):
+            beam = self.beam.where(self.groups[self.beam.row] == group)
+            source, variance = self.direction(group), beam.variance + self.blur
+            unit = self.gains[beam.row] * beam.response / (2 * np.pi * variance)
+            nudges = (np.eye(len(self.motions))[number] * STEP for number in free or ())
+            rates = [(self.direction(group, self.motions + x) - source) / STEP for x in nudges]
+            for block, pairs in beam.crossings(source, self.blur):
+                peak, sample, count = pairs["i"], pairs["j"], block.stop - block.start
+                half_square = pairs["v"] ** 2 / 2 / variance[peak]
+                shape, sub_band = unit[peak] * np.exp(-half_square), beam.sub_band[peak]
+                values = [shape * self.fluxes[sub_band]]
+                if free is not None:
+                    steep = values[0] / variance[peak]
+                    values = [*(shape * law[sub_band] for law in laws), steep * (half_square - 1)]
+                    values += [steep * (beam.direction @ x[block].T)[peak, sample] for x in rates]
+                places = beam.row[peak] * count + sample
+                for total, own in zip(sums, values, strict=True):
+                    total[:, block] += np.bincount(places, own, rows * count).reshape(rows, count)
+        return sums[0] if free is None else sums
+
+
+def _laws(acquisition: Acquisition) -> NDArray:
+    """(coefficient, sub-band): the µK_CMB that 1 K_RJ of each polynomial gives in each band."""
+    chosen, frequencies = acquisition.settings.instrument, acquisition.instrument.frequencies
+    bands = len(chosen.bands_ghz)
+    count = len(frequencies) // bands
+    degree = min(max(SPECTRAL_DEGREE, chosen.maps // bands - 1), count - 1)
+    polynomials = legvander((2 * np.arange(count) + 1) / count - 1, degree).T
+    return np.kron(np.eye(bands), polynomials) * to_cmb("K_RJ", frequencies)
+
+
+@dataclass(frozen=True, eq=False)
+class SourceFit:
+    """`errors` are those of the `model`'s motions, and zero for any that were not free.
+
+    `significance` is the source's, in standard deviations, and `chi_squared` is that of the rest.
+    """
+
+    model: SourceModel
+    errors: NDArray
+    significance: float
+    chi_squared: float
+
+
+class Residuals:
+    """Timelines as (row, sample), and the weights for what a `signal` leaves of them."""
+
+    def __init__(self, observation: Observation, signal: NDArray | float = 0.0) -> None:
+        self.acquisition = acquisition = observation.acquisition
+        shape, pointing = acquisition.tod_shape, acquisition.pointing
+        valid = np.ones(shape, bool) if observation.valid is None else observation.valid
+        self.valid = valid.reshape(-1, shape[-1])
+        edges = acquisition.timeline_space.scan_edges(pointing.scan_starts).tolist()
+        self._scans = [(slice(a, b), _baselines(pointing.azimuth[a:b])) for a, b in pairwise(edges)]
+        level = observation.tod.reshape(self.valid.shape) - signal
+        self.size = float(np.abs(level).max()) or 1.0
+        white = replace(NoiseModel.of(acquisition).white(), sigma=np.full(shape[:2], self.size))
+        #: What the signal and each detector's polynomials leave.
+        self.rest = self.weights(white)(level) * np.float32(self.size**2)
+        self.tod = self.rest + signal * self.valid
+        self.noise = fit_noise(self.rest.reshape(shape), valid, acquisition)
+
+    def weights(self, noise: NoiseModel | None = None) -> Weigh:
+        """W, which is blind to each detector's offset, drift and sweep-synchronous signal."""
+        noise, acquisition = noise or self.noise, self.acquisition
+        space, valid = acquisition.timeline_space, self.valid.reshape(acquisition.tod_shape)
+        scans = [
+            ScanWeights(x.start, noise.weights(acquisition.part(x.start, x.stop), valid[..., x]), t)
+            for x, t in self._scans
+        ]
+        weights = TemplateWeights(space, noise.sigma, scans)
+
+        def weigh(values: NDArray) -> NDArray:
+            # At this size float32 holds the product, whatever the unit of the values.
+            size = float(np.abs(values).max() / np.median(noise.sigma)) or 1.0
+            scaled = torch.from_numpy((values / size).astype(np.float32)).reshape(space.shape)
+            return weights(scaled).numpy().reshape(values.shape).astype(float) * size
+
+        return weigh
+
+
+def _baselines(azimuth: NDArray) -> NDArray:
+    most = Templates.most_for(azimuth)
+    few = {"in_time": min(most.in_time, IN_TIME), "in_azimuth": min(most.in_azimuth, IN_AZIMUTH)}
+    return replace(most, **few).at(azimuth)
+
+
+def fit_source(
+    model: SourceModel, tod: NDArray, weigh: Weigh, free: Sequence[int], steps: int = MOST_STEPS
+) -> SourceFit:
+    """Gauss–Newton from `model`, for its spectrum, its blur and the motions of numbers `free`."""
+    count, weighted_tod = len(model.spectrum), weigh(tod)
+    power, sigma = np.vdot(tod, weighted_tod), np.sqrt(model.variances.min())
+    for _ in range(steps):
+        columns = model.timelines(free if model.spectrum.any() else [])
+        columns = columns if model.spectrum.any() else columns[:count]
+        flat = columns.reshape(len(columns), -1)
+        fisher = np.array([[np.vdot(w, x) for x in flat] for w in map(weigh, columns)])
+        side = np.array([np.vdot(weighted_tod, x) for x in flat])
+        errors = np.zeros(len(model.motions))
+        prior = np.r_[np.zeros(count), sigma**-4, np.full(len(free), PRIOR**-2)][: len(side)]
+        scale = (np.diag(fisher) + prior).clip(1e-300) ** -0.5
+        unit = (fisher + np.diag(prior)) * np.outer(scale, scale)
+        covariance = np.linalg.pinv(unit, 1e-8) * np.outer(scale, scale)
+        # The timelines are linear in the spectrum, so its solution is the value and not a step.
+        solution = covariance @ side
+        explained, changes = float(side @ solution), solution[count:]
+        model = replace(model, spectrum=solution[:count])
+        if not changes.size:
+            continue
+        errors[list(free)] = np.sqrt(np.diag(covariance)[count + 1 :])
+        stride = (
+            max(abs(changes[0]) / sigma, np.radians(np.abs(changes[1:])).max(initial=0)) / sigma
+        )
+        changes /= max(stride / 0.7, 1)
+        motions = model.motions.copy()
+        motions[list(free)] += changes[1:]
+        blur = max(model.blur + changes[0], -0.9 * model.beam.variance.min())
+        model = replace(model, motions=motions, blur=float(blur))
+        sigma = np.sqrt(model.variances.min())
+        if stride < SETTLED:
+            break
+    return SourceFit(model, errors, max(explained, 0) ** 0.5, float(power - explained))
