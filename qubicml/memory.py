@@ -1,6 +1,9 @@
 """What a job will need of memory, estimated before any is taken."""
 
+import os
 import resource
+from collections.abc import Iterator
+from contextlib import suppress
 from math import log2
 from pathlib import Path
 from typing import NamedTuple
@@ -21,14 +24,36 @@ SOLVER_VECTORS = 48
 SKY_COPIES, SKY_WORK = 4, 3  # maps alive while skies are smoothed: for each sky, and beside those
 GRID_BYTES = 50  # the copies of a value that a pass reads and writes
 PEAK_BYTES = 200  # a peak's angles, weight and axes, with their copies
-CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def available() -> int:
-    """The machine's memory in bytes, or less if a container, a scheduler or ulimit says so."""
-    stated = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else ""
-    limits = resource.getrlimit(resource.RLIMIT_AS)[0], int(stated) if stated.isdigit() else 0
-    return min(limit for limit in (*limits, psutil.virtual_memory().total) if limit > 0)
+def available(tasks: int = 1) -> int:
+    """The bytes for each of so many `tasks` that share this machine.
+
+    That is its memory, or less if a container, a scheduler or ulimit says so.
+    """
+    shared = psutil.virtual_memory().total, _allocated_by_slurm(), *_cgroup_limits()
+    limits = resource.getrlimit(resource.RLIMIT_AS)[0], *(limit // tasks for limit in shared)
+    return min(limit for limit in limits if limit > 0)
+
+
+def _allocated_by_slurm() -> int:
+    """On this machine, or zero. Some clusters enforce it by watching the job, with no cgroup."""
+    names = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"
+    per_node, per_core, cores = (int(os.environ.get(name) or 0) for name in names)
+    return 2**20 * (per_node or per_core * cores)
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Those of this process's cgroup and of all above it, in version 1 or 2."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        own, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+        for group in own, *own.parents:
+            with suppress(OSError, ValueError):  # a container hides some, and "max" is no limit
+                yield int((CGROUPS / controllers / group / name).read_text())
 
 
 def require_memory(needed: float, advice: str, limit: float | None = None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -54,6 +55,11 @@ class Dataset:
             raise InputError("a dataset needs at least one observation")
         self.members = [Member.of(x, f"observation {number}") for number, x in enumerate(given)]
         self.ranks = Ranks() if any(member.in_memory for member in self.members) else world()
+        if len(set(self.ranks.gather(tuple(Path(x.name).name for x in self.members)))) > 1:
+            raise InputError(
+                "the ranks of an MPI job were given different files: start separate tasks "
+                "without MPI, as with `srun --mpi=none`"
+            )
         self.memory_gib, self.batch, self._clean = memory_gib, batch, clean
         self.cutting: Cutting = "any"
         self.selections: tuple[Callable[[Chunk], NDArray], ...] = ()

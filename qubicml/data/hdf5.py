@@ -57,9 +57,20 @@ def creating(path: str | PathLike, kind: str, version: int, overwrite: bool) -> 
         yield file
 
 
+def open_hdf5(path: str | PathLike) -> h5py.File:
+    """For reading, also where the file system refuses HDF5's lock, as NFS may."""
+    try:
+        return h5py.File(path)
+    except OSError as error:
+        if "unable to lock" not in str(error):
+            raise
+    # This is not the first try, since HDF5 refuses it for a file that the caller has open too.
+    return h5py.File(path, locking=False)
+
+
 @contextmanager
 def opening(path: str | PathLike, kind: str, version: int) -> Iterator[h5py.File]:
-    with reading(path, f"a qubicml {kind}, so cut or corrupt"), h5py.File(path) as file:
+    with reading(path, f"a qubicml {kind}, so cut or corrupt"), open_hdf5(path) as file:
         if file.attrs.get("format") != f"qubicml {kind}":
             hint = (
                 "; `qubicml import` makes one from bare timelines" if kind == "observation" else ""

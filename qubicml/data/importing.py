@@ -8,11 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from qubicml.data.hdf5 import CHUNK, flags_in
+from qubicml.data.hdf5 import CHUNK, flags_in, open_hdf5
 from qubicml.data.noise import NoiseModel, stated_noise
 from qubicml.data.observation import Observation, dead_detectors, recorded_shape, survey_samples
 from qubicml.data.observation_file import creating_observation, read_span
@@ -36,7 +35,7 @@ def _opened(path: str | PathLike) -> Iterator[tuple[Any, Any]]:
         if Path(path).suffix.lower() == ".npy":
             yield np.load(path, "r", allow_pickle=False), None
             return
-        with h5py.File(path) as file:
+        with open_hdf5(path) as file:
             if "tod" not in file:
                 raise InputError(f"there is no dataset 'tod' among {sorted(file)}")
             yield file["tod"], file.get("flags")

@@ -8,6 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from qubicml.data.hdf5 import open_hdf5
 from qubicml.errors import InputError, reading
 from qubicml.instrument.pointing import Pointing
 from qubicml.settings import Settings
@@ -28,7 +29,7 @@ def read_pointing(path: str | PathLike, settings: Settings | None = None) -> Poi
 
 
 def stored_fields(path: str | PathLike) -> dict[str, Any]:
-    with reading(path, WHAT), h5py.File(path) as file:
+    with reading(path, WHAT), open_hdf5(path) as file:
         datasets = {name: item[()] for name, item in file.items() if isinstance(item, h5py.Dataset)}
         return dict(file.attrs) | datasets
 

@@ -20,7 +20,7 @@ from qubicml.data.simulation import (
 from qubicml.data.spans import Span, plan
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.memory import GIB, available
-from qubicml.ranks import Ranks, world
+from qubicml.ranks import Ranks, tasks_on_this_machine, world
 
 DEFAULT_SHARE = 0.1  # of the machine's memory, for the samples
 
@@ -75,7 +75,7 @@ def _spans(
 ) -> list[Span]:
     member = Member.of(Observation.of_scan(acquisition, noise=noise.white()), "the scan")
     outline = Outline.of(member)._replace(needs=acquisition.needs)  # with the whole pointing
-    limit = (outline.needs.fixed + DEFAULT_SHARE * available()) / GIB
+    limit = (outline.needs.fixed + DEFAULT_SHARE * available(tasks_on_this_machine())) / GIB
     limit = limit if memory_gib is None else memory_gib
     return [span for _, span, _ in plan([member], [outline], limit, ranks).chunks]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from qubicml.data.member import Member, Outline
 from qubicml.memory import GIB, Needs, available
+from qubicml.ranks import tasks_on_this_machine
 
 LEAST_SAMPLES = 64
 DEFAULT_SPARE = 2 * GIB  # for the samples, if no limit is given and they do not all fit
@@ -48,7 +49,8 @@ def plan(
     total = sum(one.per_sample * m.samples for one, m in zip(needs, members, strict=True))
     # Spans are as good as the whole with white noise. Otherwise a scan is cut only if it must be.
     unbroken = [cutting != "any" or not m.noise or m.noise.correlated for m in members]
-    limit = available() if memory_gib is None else min(memory_gib * GIB, available())
+    limit: float = available(tasks_on_this_machine())
+    limit = limit if memory_gib is None else min(memory_gib * GIB, limit)
     if memory_gib is None and not all(m.in_memory for m in members):
         longest = [
             one.total(_longest_scan(outline, member) if cutting == "any" else member.samples)

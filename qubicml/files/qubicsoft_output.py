@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qubicml.data.external import ExternalMap
+from qubicml.data.hdf5 import open_hdf5
 from qubicml.data.observation import Observation
 from qubicml.data.pointing_file import pointing_from_fields, stored_fields
 from qubicml.errors import InputError, reading
@@ -34,7 +35,7 @@ def import_pipeline(path: str | PathLike, pointing: str | PathLike | None = None
 
     `pointing` replaces the `pointings_file` of a run that named one.
     """
-    with reading(path, WHAT), h5py.File(path) as file:
+    with reading(path, WHAT), open_hdf5(path) as file:
         components = "TOD_qubic" in file
         for name in ("qubic_dict", "parameters", "TOD_qubic" if components else "tod"):
             if name not in file:

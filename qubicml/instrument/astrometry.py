@@ -49,13 +49,25 @@ def galactic_to_horizon(
         moments = _moments(start, time, astrometry == "full")
         if astrometry == "full":
             return _full(moments, latitude, longitude)
-        from pysimulators import (
-            CartesianEquatorial2HorizontalOperator as ToHorizon,
-            CartesianGalactic2EquatorialOperator as ToEquator,
-        )
+    to_meridian = erfa.rz(_sidereal_angle(moments.jd) + np.radians(longitude), np.eye(3))
+    return _north_east_up(to_meridian, latitude), np.zeros((len(time), 3))
 
-        rotations = ToHorizon("NE", moments, latitude, longitude).data @ ToEquator().data
-        return rotations, np.zeros((len(time), 3))
+
+def _sidereal_angle(julian_date: NDArray) -> NDArray:
+    """Greenwich mean sidereal time in radians, by the almanac's series with UTC for UT1.
+
+    Its coefficients are rounded as in qubicsoft, so that peaks fall in the same pixels.
+    """
+    days, fraction = np.divmod(julian_date - 0.5, 1)
+    centuries = (days + 0.5 - erfa.DJ00) / erfa.DJC
+    at_midnight = np.polyval([0.000025862, 2400.051336, 6.697374558], centuries)
+    return (at_midnight + 24 * 1.002737909 * fraction) % 24 * np.pi / 12
+
+
+def _north_east_up(to_meridian: NDArray, latitude: float) -> NDArray:
+    """From Galactic axes, given the rotation from ICRS to the site's meridian."""
+    south_east_up = erfa.ry(np.pi / 2 - np.radians(latitude), to_meridian)
+    return np.diag([-1, 1, 1]) @ south_east_up @ galactic_to_equator()
 
 
 def _moments(start: str, time: NDArray, leap_seconds: bool = True) -> Time:
@@ -107,9 +119,7 @@ def _full(moments: Time, latitude: float, longitude: float) -> tuple[NDArray, ND
     to_meridian = erfa.rx(
         -earth["ypl"], erfa.ry(-earth["xpl"], erfa.rz(earth["eral"], earth["bpn"]))
     )
-    south_east_up = erfa.ry(np.pi / 2 - np.radians(latitude), to_meridian)
-    to_equator = galactic_to_equator()
-    return np.diag([-1, 1, 1]) @ south_east_up @ to_equator, earth["v"] @ to_equator
+    return _north_east_up(to_meridian, latitude), earth["v"] @ galactic_to_equator()
 
 
 def turn_to(

@@ -1,16 +1,23 @@
 """Operators to and from pyoperators, whose arrays have the Stokes axis last, or none for I."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pyoperators
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from operators.core.base import LinearKernel, Operator
 from operators.core.spaces import Space, SpaceError
+
+# pyoperators fails on import if mpi4py is installed but finds no library, as on a login node.
+try:
+    from mpi4py import MPI  # noqa: F401
+except (ImportError, RuntimeError):
+    os.environ["PYOPERATORS_NO_MPI"] = "1"
+import pyoperators
 
 
 def _their_shape(space: Space) -> tuple[int, ...]:

@@ -1,12 +1,15 @@
 """Sums of squares of float32 values whose squares are too small for float32."""
 
-import numba
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
+from operators.backends.cpu.threads import compiled
+
 
 # Unlike the other kernels it must notice NaN, and may add in any order.
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc"})
+@partial(compiled, fastmath={"reassoc"})
 def squares(rows: NDArray, values: NDArray, weights: NDArray, weighted: bool, out: NDArray) -> None:
     """out[row] = Σ values[row]², times `weights` if `weighted`."""
     for row in rows:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,17 +21,23 @@ _SOURCES = [*sorted(_FOLDER.glob("*.py")), _FOLDER.parent / "rows.py"]
 _CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """With numba's `options`, and kept on disk if the install or the user's home can be written."""
+    function.__qualname__ += f"_{_CHECKSUM:08x}"
+    dispatcher = numba.njit(nogil=True, **options)(function)
+    with suppress(RuntimeError):  # numba found no folder to write in
+        dispatcher.enable_caching()
+    return dispatcher
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` once for each machine, to run without the interpreter's lock.
 
     Reference counting is off, since threads would fight over the counts of the arrays that they
     share. A kernel therefore cannot allocate: its caller hands it scratch space.
     """
-    options: dict[str, Any] = dict(
-        nogil=True, cache=True, error_model="numpy", forceinline=True, _nrt=False
-    )
-    function.__qualname__ += f"_{_CHECKSUM:08x}"
-    return numba.njit(fastmath={"contract", "nsz", "nnan", "ninf"}, **options)(function)
+    fastmath = {"contract", "nsz", "nnan", "ninf"}
+    return compiled(function, fastmath=fastmath, error_model="numpy", forceinline=True, _nrt=False)
 
 
 def in_threads(work: Callable[[NDArray], Result], items: NDArray) -> list[Result]:
