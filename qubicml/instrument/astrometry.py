@@ -50,7 +50,9 @@ def galactic_to_horizon(
         if astrometry == "full":
             return _full(moments, latitude, longitude)
     to_meridian = erfa.rz(_sidereal_angle(moments.jd) + np.radians(longitude), np.eye(3))
-    return _north_east_up(to_meridian, latitude), np.zeros((len(time), 3))
+    # qubicsoft takes the Hipparcos catalogue's matrix, of ten decimals, and makes it orthogonal.
+    to_equator = np.linalg.qr(galactic_to_equator().round(10))[0]
+    return _north_east_up(to_meridian, latitude) @ to_equator, np.zeros((len(time), 3))
 
 
 def _sidereal_angle(julian_date: NDArray) -> NDArray:
@@ -65,9 +67,9 @@ def _sidereal_angle(julian_date: NDArray) -> NDArray:
 
 
 def _north_east_up(to_meridian: NDArray, latitude: float) -> NDArray:
-    """From Galactic axes, given the rotation from ICRS to the site's meridian."""
+    """The rotation from ICRS to the horizon, given that to the site's meridian."""
     south_east_up = erfa.ry(np.pi / 2 - np.radians(latitude), to_meridian)
-    return np.diag([-1, 1, 1]) @ south_east_up @ galactic_to_equator()
+    return np.diag([-1, 1, 1]) @ south_east_up
 
 
 def _moments(start: str, time: NDArray, leap_seconds: bool = True) -> Time:
@@ -119,7 +121,8 @@ def _full(moments: Time, latitude: float, longitude: float) -> tuple[NDArray, ND
     to_meridian = erfa.rx(
         -earth["ypl"], erfa.ry(-earth["xpl"], erfa.rz(earth["eral"], earth["bpn"]))
     )
-    return _north_east_up(to_meridian, latitude), earth["v"] @ galactic_to_equator()
+    to_equator = galactic_to_equator()
+    return _north_east_up(to_meridian, latitude) @ to_equator, earth["v"] @ to_equator
 
 
 def turn_to(
