@@ -23,8 +23,9 @@ from operators.instrument.mixing import Mixing
 MAX_STEPS = 30
 # The fit ends with a step that gains less than this in χ² for each parameter.
 TOLERANCE = 0.1
-# In units of the prior's width: the longest step, and how far a `Response` serves.
-LONGEST_STEP, REACH = 1.0, 0.15
+# In units of the prior's width: the longest step; the longest last one, which the components
+# follow only to first order; and how far a `Response` serves.
+LONGEST_STEP, LAST_STEP, REACH = 1.0, 0.03, 0.15
 # A solve that lowers χ² by more than this factor has left errors of rounding, and is repeated.
 STEEPEST_FALL = 1e6
 
@@ -93,25 +94,28 @@ class SpectralFit:
             point = self._solved(vector, channels, point.sky)
         return point
 
-    def run(self, point: Point, marginalised: bool = True, stokes: str = "IQU") -> Fitted:
-        """From a first `point`. Only the `stokes` parameters named inform the spectra."""
+    def run(self, point: Point, marginalised: bool = True) -> Fitted:
+        """From a first `point`."""
         count, trail = self.spectra.count, [point.vector]
         if not count:
             nothing = np.zeros((0, 0)), point.equations, self.solution(point.sky)
             return Fitted(point.vector, *nothing, point.sky[None][:0], trail)
 
         def measure(point: Point) -> Response:
-            template = Template(self.equations, point.sky, marginalised, stokes)
+            template = Template(self.equations, point.sky, marginalised)
             return Response(self.spectra, point, self.preconditioner, template)
 
-        response = measure(point)
+        response, longest = measure(point), LONGEST_STEP
         for _ in range(MAX_STEPS):
             response = measure(point) if _beyond_reach(response, point.vector) else response
             precision = response.information + np.eye(count)
             step = np.linalg.solve(precision, response.score(point) - point.vector)
             level = np.clip(point.chi_squared / self.equations.valid_samples, 0.01, 1)
             converged = step @ precision @ step < TOLERANCE * count * level
-            step /= max(np.abs(step).max() / LONGEST_STEP, 1)
+            converged &= np.abs(step).max() < LAST_STEP
+            if len(trail) > 1 and step @ (last := trail[-1] - trail[-2]) < 0:
+                longest = max(np.abs(last).max() / 2, LAST_STEP)  # the last step went too far
+            step /= max(np.abs(step).max() / longest, 1)
             sky = point.sky + response.sky_changes(point, step[None])[0]
             trail.append(point.vector + step)
             if converged or self._solutions[-1].failed:

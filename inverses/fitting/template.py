@@ -71,22 +71,19 @@ class Template:
     """The linear filter from the best maps to the template t that their spectra are fitted with.
 
     Pixels that are not `trusted` are filled in from around them. The others are kept as they are
-    unless the maps are `marginalised`. Only the `stokes` parameters named are used.
+    unless the maps are `marginalised`.
     """
 
-    def __init__(
-        self, equations: ComponentEquations, maps: Tensor, marginalised: bool, stokes: str
-    ) -> None:
+    def __init__(self, equations: ComponentEquations, maps: Tensor, marginalised: bool) -> None:
         variances, self.trusted = equations.variances, equations.trusted
         self._shrink = Shrinkage(equations.space, maps, variances.where(self.trusted, torch.inf))
         self._kept = self.trusted & (not marginalised)
-        self._used = torch.tensor([[x in stokes] for x in equations.space.stokes])
 
     def filled(self, maps: Tensor) -> Tensor:
         return maps.where(self.trusted, self._shrink(maps))
 
     def __call__(self, maps: Tensor) -> Tensor:
-        return maps.where(self._kept, self._shrink(maps)) * self._used
+        return maps.where(self._kept, self._shrink(maps))
 
 
 def _summed(values: Tensor, parents: Tensor) -> Tensor:

@@ -54,7 +54,6 @@ def separate(
     bins: Annotated[
         int | None, Option(help="Of a fitted spectrum. Default: one for each sub-band.")
     ] = None,
-    fit_from: Annotated[str | None, Option(help="IQU, the default; or I or QU alone.")] = None,
     maps: Annotated[
         str | None, Option(help="In the fit: marginalised, the default, or profiled.")
     ] = None,
@@ -88,7 +87,6 @@ def separate(
         temperature_dust=temperature_dust,
         index_nside=index_nside,
         bins=bins,
-        fit_from=fit_from,
         maps=maps,
         beams=beams,
     )

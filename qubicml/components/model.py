@@ -34,7 +34,6 @@ class SkyComponents(Section):
     bins: Annotated[int, Field(ge=1)] | None = None
     beams: bool | None = None
     maps: Literal["marginalised", "profiled"] = "marginalised"
-    fit_from: Literal["IQU", "I", "QU"] = "IQU"
 
     @classmethod
     def of(cls, **arguments: Any) -> Self:

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 
 from inverses.fitting.spectral import Fitted, SpectralFit
-from inverses.fitting.spectral_response import Point
 from inverses.solvers.covariance import PixelCovariance, pixel_covariance
 from inverses.solvers.solution import Callback, Status
 from inverses.solvers.stopping import Stopping
@@ -26,7 +25,6 @@ from qubicml.instrument.bands import MapBand, SubBand
 from qubicml.mapmaking.cleaning import cleaned, with_estimated_noise
 from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.equations import map_equations
-from qubicml.mapmaking.evidence import Evidence
 from qubicml.mapmaking.map_maker import Sources
 from qubicml.mapmaking.maps import Maps, Split
 from qubicml.settings import SolverSettings
@@ -66,20 +64,12 @@ def separate(
     stopping = Stopping(**dict(solver or dataset.acquisition.settings.solver))
     chain, noisy = partial(component_chain, model), dataset.noisy
     dataset = with_estimated_noise(dataset, chain) if noisy else _weighted_evenly(dataset, model)
-
-    def begin(data: Dataset) -> tuple[Separator, Point]:
-        separator = Separator(data, model, external, stopping, callback)
-        return separator, separator.fit.at(np.zeros(separator.spectra.count))
-
-    separator, point = begin(dataset)
-    if noisy and dataset.cleans and None in dataset.repairs:
-        evidence = Evidence(1)
-        goodness = separator.chi_squared(point.equations, point.sky, evidence)
-        if evidence.suspects(dataset.ranks, [goodness])[0]:
-            repaired = cleaned(dataset, chain)
-            if any(repaired.repairs):
-                separator, point = begin(repaired)
-    fitted = separator.fit.run(point, model.maps == "marginalised", model.fit_from)
+    separator = Separator(dataset, model, external, stopping, callback)
+    if noisy and dataset.cleans and None in dataset.repairs and separator.shows_faults():
+        dataset = cleaned(dataset, partial(chain, gains=separator.trusted_gains))
+        if any(dataset.repairs):
+            separator = Separator(dataset, model, external, stopping, callback)
+    fitted = separator.fitted
     result = _result(separator, fitted, noisy)
     pairs = {x: _split(separator, fitted, x, noisy) for x in dict.fromkeys(splits)}
     return replace(result, splits=pairs)
@@ -101,8 +91,6 @@ def _require_suitable(dataset: Dataset, model: SkyComponents) -> None:
             raise InputError(f"{member.name} has other sub-bands than {dataset.members[0].name}")
     if "gains" in model.fit and len({member.tod_shape[:2] for member in dataset.members}) > 1:
         raise InputError("gains can be fitted only to observations with the same detectors")
-    if model.fit_from == "QU" and acquisition.sky_space.stokes == "I":
-        raise InputError("these timelines have no Q and U to fit from")
 
 
 def _weighted_evenly(dataset: Dataset, model: SkyComponents) -> Dataset:
@@ -113,12 +101,13 @@ def _weighted_evenly(dataset: Dataset, model: SkyComponents) -> Dataset:
 
 def _maps(separator: Separator, fitted: Fitted, covariance: PixelCovariance, noisy: bool) -> Maps:
     spectra, equations = separator.spectra, fitted.equations
-    fwhm = np.radians(
-        [separator.spectra.beams.fwhm_deg(spectra.strength_at(spectra.values(fitted.vector)))]
-    )
+    strength = spectra.strength_at(spectra.values(fitted.vector))
+    fwhm = np.radians([spectra.beams.fwhm_deg(strength)])
     frequencies = [CO_LINE_GHZ if x == "co" else PIVOT_GHZ for x in separator.model.components]
     bands = [MapBand.of([SubBand(0, x, 0)], fwhm, np.ones(1)) for x in frequencies]
-    goodness = separator.chi_squared(equations, fitted.solution.sky)
+    goodness = (
+        separator.goodness[0] if fitted is separator.fitted else separator.examined(fitted)[0]
+    )
     maps = Maps.of(fitted.solution, equations, covariance, goodness, bands, noisy)
     return replace(
         maps,

@@ -1,16 +1,15 @@
 """The set-up for the components of one dataset."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from ducc0.healpix import Healpix_Base
 from numpy.typing import NDArray
-from torch import Tensor
 
-from inverses.fitting.spectral import SpectralFit
+from inverses.fitting.spectral import Fitted, SpectralFit
 from inverses.fitting.spectral_response import Point
 from inverses.solvers.channels import Channels, ExternalMaps
 from inverses.solvers.components import ComponentEquations
@@ -33,6 +32,7 @@ from qubicml.data.simulation import pixel_averages
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.mapmaking.equations import map_equations
+from qubicml.mapmaking.evidence import Evidence
 from qubicml.mapmaking.gains import measure_gains
 from qubicml.mapmaking.goodness import ChiSquared, measure_chi_squared
 
@@ -41,6 +41,7 @@ MARGIN = 2
 NOISELESS_UK = 0.1  # the noise that weights an external map which states none
 # Gains are settled once a further round would gain less than this in χ² for each.
 GAIN_TOLERANCE = 0.05
+SPOILT = 5  # a reduced χ² that is more likely from faults than from the first spectra
 
 
 def sub_band_chain(acquisition: Acquisition, gains: NDArray | None = None) -> Operator:
@@ -49,11 +50,13 @@ def sub_band_chain(acquisition: Acquisition, gains: NDArray | None = None) -> Op
     return chain if gains is None else Scaling(chain.output_space, gains[..., None]) @ chain
 
 
-def component_chain(model: SkyComponents, acquisition: Acquisition) -> Operator:
+def component_chain(
+    model: SkyComponents, acquisition: Acquisition, gains: NDArray | None = None
+) -> Operator:
     """H from the components, with the spectra that the fit starts from and no beams."""
     mixing = require_separable(model, acquisition.instrument.sub_bands)
     space = acquisition.sub_band_space.replace(bands=len(model.components))
-    return sub_band_chain(acquisition) @ SubBands(space, mixing)
+    return sub_band_chain(acquisition, gains) @ SubBands(space, mixing)
 
 
 def on_pixels(external: Sequence[ExternalMap], space: SkySpace) -> ExternalMaps:
@@ -91,8 +94,9 @@ class Separator:
                 pixels = np.unique(with_neighbours(Healpix_Base(nside, "RING"), pixels))
             plain = MapEquations(plain.chunks, pixels=in_nested_order(nside, pixels))
         self.space = plain.space
-        # Timelines that have lost their zero level cannot check those of the external maps.
-        free_offsets = "offsets" in model.fit or plain.has_templates
+        # Too few external maps would hold only a mixture of the zero levels that templates hide.
+        too_few = plain.has_templates and len(external) < len(model.components)
+        free_offsets = "offsets" in model.fit or too_few
         self.external = replace(on_pixels(external, self.space), free_offsets=free_offsets)
         if (model.index_nside or 1) > nside:
             raise InputError(f"index_nside cannot be above the maps' nside, {nside}")
@@ -176,13 +180,46 @@ class Separator:
         self.gains = gains
         return self._channels(self.dataset, self.external)
 
-    def chi_squared(
-        self, equations: ComponentEquations, sky: Tensor, look: Callable | None = None
-    ) -> ChiSquared:
-        """Of the timelines. The unknowns are taken from each detector by its samples."""
-        channels = equations.channels
-        skies = channels.split(equations.skies(sky))[0][None]
-        ((found,),) = measure_chi_squared(self.dataset, [channels], [skies], channels.data, look)
+    @cached_property
+    def first_point(self) -> Point:
+        """The components and gains for the spectra that the fit starts from."""
+        point = self.fit.at(np.zeros(self.spectra.count))
+        if self.model.index_nside and any(point.equations.zero_level_lost):
+            raise InputError(
+                "an index that varies needs the foregrounds' zero levels, which these timelines "
+                "have lost: give an external map for each component, and do not fit offsets"
+            )
+        return point
+
+    @cached_property
+    def fitted(self) -> Fitted:
+        return self.fit.run(self.first_point, self.model.maps == "marginalised")
+
+    @cached_property
+    def goodness(self) -> tuple[ChiSquared, bool]:
+        """`examined`, for its own fit."""
+        return self.examined(self.fitted)
+
+    @property
+    def _is_spoilt(self) -> bool:
+        return self.first_point.chi_squared > SPOILT * self.fit.equations.degrees_of_freedom
+
+    @property
+    def trusted_gains(self) -> NDArray | None:
+        return None if self._is_spoilt else self.gains
+
+    def shows_faults(self) -> bool:
+        """Whether the timelines should be searched. Gross faults show before any fit."""
+        return self._is_spoilt or self.goodness[1]
+
+    def examined(self, fitted: Fitted) -> tuple[ChiSquared, bool]:
+        """The χ² of the timelines, and whether their residual is unlike noise."""
+        equations, evidence = fitted.equations, Evidence(1)
+        channels, dataset = equations.channels, self.dataset
+        skies = channels.split(equations.skies(fitted.solution.sky))[0][None]
+        ((found,),) = measure_chi_squared(dataset, [channels], [skies], channels.data, evidence)
+        # The unknowns are taken from each detector in proportion to its samples.
         left = max(1 - equations.unknowns.sum() / equations.valid_samples, 0)
-        model_error = self.dataset.acquisition.settings.sky.model_error
-        return replace(found, freedom=[x * left for x in found.samples], model_error=model_error)
+        model_error = dataset.acquisition.settings.sky.model_error
+        found = replace(found, freedom=[x * left for x in found.samples], model_error=model_error)
+        return found, evidence.suspects(dataset.ranks, [found])[0]
