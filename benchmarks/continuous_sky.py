@@ -1,12 +1,14 @@
 """Maps of a continuous, broadband sky, beside those of a sky that is made of their pixels.
 
 The sky is at nside 1024, and is seen through 16 sub-bands with kmax 2 and three years of noise.
-The maps are made with the model that `import --real-sky` chooses from only nside and the noise,
-and has found that the timelines hold two orders of peaks.
+The maps are made with the model that `qubicml import` chooses from only nside and the noise. The
+sky of pixels is seen through that model's sub-bands and peaks, and solved with the nearest pixel.
 """
 
 import resource
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Annotated
 
@@ -57,25 +59,40 @@ def observed(settings: qubicml.Settings) -> dict[str, np.ndarray]:
     return {"tod": tod, "sky": qubicml.pixel_averages(mean, 256)}
 
 
-def report(name: str, observation: qubicml.Observation, truth: np.ndarray) -> None:
+def report(name: str, settings: qubicml.Settings, tod: np.ndarray, truth: np.ndarray) -> None:
+    acquisition = qubicml.Acquisition(settings)
     start = time.process_time()
-    maps = qubicml.reconstruct(observation)
+    maps = qubicml.reconstruct(
+        qubicml.Observation(acquisition, tod, noise=qubicml.NoiseModel.of(acquisition))
+    )
     seconds, gib = time.process_time() - start, resource.getrusage(0).ru_maxrss / 2**20
     error = qubicml.rms_error(maps.sky, truth, maps.patch)[0]
     width = qubicml.rms_error(maps.sky / maps.sigma, truth / maps.sigma, maps.patch)[0]
     print(
-        f"{name}: error {error.round(3)} µK, width {width.round(3)}, "
+        f"{name}: error {error.round(3)} µK, width {width.round(3)}, {maps.status}, "
         f"χ² {float(maps.chi_squared):.3f}, {maps.passes} + {maps.noise_passes} passes, "
-        f"{seconds:.0f} s of CPU, {gib:.1f} GiB so far",
+        f"{seconds:.0f} s of CPU, {gib:.1f} GiB",
         flush=True,
     )
+
+
+def pixel_timelines(settings: qubicml.Settings, truth: np.ndarray) -> np.ndarray:
+    return qubicml.observe(qubicml.Acquisition(settings), truth, presmoothed=True, seed=2).tod
+
+
+def apart(function, *arguments):
+    """In a process of its own, so that its peak memory is its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def main(
     case: Annotated[str, typer.Argument(help=" or ".join(SCANS))] = "random",
     nside: Annotated[list[int], typer.Option()] = [128, 256],  # noqa: B006
     pointings: int = 10_000,
-    pixels: Annotated[bool, typer.Option(help="Also a sky of pixels, with its own model.")] = True,
+    spectrum: Annotated[
+        list[str], typer.Option(help="Of the sky of pixels' model: flat, or free for a slope.")
+    ] = ["flat"],  # noqa: B006
     keep: Annotated[Path | None, typer.Option(help="An .npz for the truth, to use again.")] = None,
 ) -> None:
     settings = qubicml.Settings(
@@ -83,28 +100,22 @@ def main(
         scan={"pointings": pointings, "seed": 1} | SCANS[case],
         noise={"years": 3},
     )
-    made = np.load(keep) if keep and keep.exists() else observed(settings)
+    made = np.load(keep) if keep and keep.exists() else apart(observed, settings)
     if keep and not keep.exists():
         np.savez(keep, **made)
     for size in nside:
-        chosen = qubicml.model_for_real_sky(
-            qubicml.Acquisition(settings.replace(sky={"nside": size})), most_orders=2
-        )
-        print(chosen.describe(), flush=True)
-        noise, truth = qubicml.NoiseModel.of(chosen), qubicml.pixel_averages(made["sky"], size)
-        tod = made["tod"] + noise.draw(chosen, 2)
-        report(
-            "continuous",
-            qubicml.Observation(chosen.part(0, len(chosen.pointing)), tod, noise=noise),
-            truth,
-        )
-        if pixels:
-            flat = chosen.settings.replace(
-                instrument={"spectrum": "flat"},
-                sky={"continuous": False, "detail_nside": None, "grid_nside": None},
+        stated = qubicml.Acquisition(settings.replace(sky={"nside": size}))
+        tod = made["tod"] + qubicml.NoiseModel.of(stated).draw(stated, 2)
+        chosen = qubicml.model_for_timelines(stated, lambda rows, tod=tod: tod[..., rows])
+        print(f"{case}, nside {size}: {chosen.describe()}", flush=True)
+        truth = qubicml.pixel_averages(made["sky"], size)
+        apart(report, "continuous", chosen.settings, tod, truth)
+        for kind in spectrum:
+            pixels = chosen.settings.replace(
+                instrument={"spectrum": kind},
+                sky={"continuous": False, "grid_nside": None, "model_error": 0},
             )
-            own = qubicml.Acquisition(flat, chosen.pointing)
-            report("pixels", qubicml.observe(own, truth, presmoothed=True, seed=2), truth)
+            apart(report, f"pixels, {kind}", pixels, apart(pixel_timelines, pixels, truth), truth)
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ class Monitor:
         equations = cast(MapEquations, self.equations)
         freedom = equations.degrees_of_freedom
         # With few samples to spare, χ² would mistake what is still unsolved for noise.
-        if self.power is None or freedom < run.solution.numel():
+        if self.power is None or freedom < equations.valid_samples - freedom:
             return 0.0
         chi_squared = self.power - dot(run.solution, self.projected + run.residual)
         # Each further map on a focal plane adds smooth modes whose errors eᵀAe weighs too little.

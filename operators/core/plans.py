@@ -78,11 +78,7 @@ def _tensor_state(tensor: Tensor, owner: nn.Module) -> tuple:
 
 def _is_constant(tensor: Tensor) -> bool:
     """Whether it is small, one row (a value a sample), or has short rows (a value a peak)."""
-    return (
-        tensor.dtype != torch.bfloat16
-        and (  # which NumPy cannot hold
-            tensor.numel() <= SMALL_TENSOR
-            or tensor.shape[-2:-1] in ((), (1,))
-            or tensor.shape[-1] <= SHORT_ROW
-        )
-    )
+    one_row, short_rows = tensor.shape[-2:-1] in ((), (1,)), tensor.shape[-1:] <= (SHORT_ROW,)
+    # Integers are positions, which no one edits, and NumPy cannot hold bfloat16.
+    suits = tensor.dtype not in (torch.int32, torch.int64, torch.bfloat16)
+    return suits and (tensor.numel() <= SMALL_TENSOR or one_row or short_rows)

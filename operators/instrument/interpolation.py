@@ -110,25 +110,17 @@ class SmoothInterpolation(Operator):
     symbol = "K"
     input_space: SkySpace
     output_space: SkySpace
-    sources: Tensor
-    weights: Tensor
-    inward: Tensor
-    outward: Tensor
 
     def __init__(self, space: SkySpace, finer: int, pixels: NDArray) -> None:
         stencils = stencils_of(space.nside, finer, pixels)
         position = np.full(12 * space.nside**2, -1, np.int32)
         held = Healpix_Base(space.nside, "NEST").ring2nest(space.pixel_numbers)
         position[held] = np.arange(len(held))
-        stencils = stencils._replace(sources=position[stencils.sources])
-        if (stencils.sources < 0).any():
+        sources = position[stencils.sources]
+        if (sources < 0).any():
             raise SpaceError(f"{space} lacks some neighbours of the pixels to interpolate")
         super().__init__(space, children_of(space, finer, pixels))
-        for name, array in stencils._asdict().items():
-            # Phases are kept as pairs of reals, which `.to(dtype)` leaves whole.
-            tensor = torch.from_numpy(array)
-            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            self.register_buffer(name, tensor, persistent=False)
+        self.stencils = stencils._replace(sources=sources.view(np.uint32))
 
     def forward(self, values: Tensor) -> Tensor:
         return LinearKernel.apply(values, partial(self._run, False), partial(self._run, True))
@@ -140,15 +132,15 @@ class SmoothInterpolation(Operator):
         given = values.reshape(-1, *values.shape[-2:]).contiguous().numpy(force=True)
         space = self.input_space if transposed else self.output_space
         out = np.zeros((*given.shape[:2], space.shape[-1]), given.dtype)
-        stencils = tuple(getattr(self, name).numpy(force=True) for name in Stencils._fields)
-        stencils = stencils[0].view(np.uint32), *stencils[1:]
 
         def work(numbers: NDArray) -> None:
-            scratch = np.empty((self.weights.shape[1 if transposed else 2], 3), given.dtype)
+            scratch = np.empty(
+                (self.stencils.weights.shape[1 if transposed else 2], 3), given.dtype
+            )
             if transposed:
-                gather_from_children(numbers, stencils, out, given, scratch)
+                gather_from_children(numbers, self.stencils, out, given, scratch)
             else:
-                spread_to_children(numbers, stencils, given, out, scratch)
+                spread_to_children(numbers, self.stencils, given, out, scratch)
 
         in_threads(work, np.arange(len(given)))
         return torch.from_numpy(out).reshape(*values.shape[:-1], -1).to(values.device)

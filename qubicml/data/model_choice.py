@@ -12,6 +12,7 @@ from qubicml.data.noise import NoiseModel
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.beams import FWHM_PER_SIGMA
 from qubicml.instrument.hardware import Hardware
+from qubicml.instrument.model import detail_nside
 from qubicml.instrument.sky_model import ELL, sky_power
 from qubicml.settings import MAX_NSIDE, InstrumentSettings, Settings
 
@@ -78,7 +79,7 @@ def model_for_real_sky(acquisition: Acquisition, most_orders: int = MOST_ORDERS)
     sub-bands, peaks and pixels of the grid as the depth calls for, up to a kmax of `most_orders`.
     """
     settings, hardware = acquisition.settings, acquisition.instrument.hardware
-    stated, sky = settings.instrument.model_fields_set, settings.sky
+    stated = settings.instrument.model_fields_set
     counts, peaks = [dict[str, Any]()], [dict[str, Any]()]
     if band_is_open(settings, hardware):
         settings = with_band(settings)
@@ -99,14 +100,39 @@ def model_for_real_sky(acquisition: Acquisition, most_orders: int = MOST_ORDERS)
         # This serves what "bilinear" asks for, with no smoothing of its own and at far less cost.
         settings = settings.replace(sky={"continuous": True, "projection": "nearest"})
     if settings.sky.continuous:
-        least = 2 * acquisition.with_settings(settings).instrument.detail_nside
-        error = probe.grid_error(least, settings)
-        found: dict[str, Any] = {"model_error": round(2 * error**2, 3) if error < np.inf else 0}
-        if error > GRID_SHARE and settings.sky.projection == "nearest":
-            found["grid_nside"] = min(2 * least, MAX_NSIDE)
-        unstated = found.keys() - sky.model_fields_set
-        settings = settings.replace(sky={name: found[name] for name in unstated})
+        settings = _with_grid(acquisition.with_settings(settings), probe)
     return acquisition.with_settings(settings)
+
+
+def _with_grid(model: Acquisition, probe: "_Probe") -> Settings:
+    """With a grid that is fine enough, and a bound on the error that it leaves."""
+    settings, sky = model.settings, model.settings.sky
+    error_at_one = probe.grid_error(settings)
+    # None is tried below twice the detail: what that misses would alias into the maps as a bias.
+    grid = model.instrument.grid_nside
+    if not sky.grid_nside and error_at_one / grid > GRID_SHARE:
+        grid = min(2 * grid, MAX_NSIDE)
+    bound = round(2 * (error_at_one / grid) ** 2, 3) if error_at_one < np.inf else 0
+    found = {"grid_nside": grid} | (
+        {} if "model_error" in sky.model_fields_set else {"model_error": bound}
+    )
+    return settings.replace(sky=found)
+
+
+def made_of_pixels(settings: Settings, nside: int) -> Settings:
+    """For a simulated sky of these pixels, where the settings leave it open.
+
+    A grid that is finer than they are would take their steps for the sky's own curvature.
+    """
+    sky = settings.sky
+    if nside <= sky.nside and not sky.continuous:
+        return settings.replace(sky={"continuous": False})
+    open_ = sky.continuous or pixels_are_open(settings)
+    if not open_ or sky.grid_nside or nside < (sky.detail_nside or 0):
+        return settings
+    changes = {"continuous": True, "projection": "nearest", "grid_nside": nside}
+    exact = nside <= (sky.detail_nside or detail_nside(settings))
+    return settings.replace(sky=changes | ({"model_error": sky.model_error} if exact else {}))
 
 
 def model_for_truth(acquisition: Acquisition) -> Acquisition:
@@ -115,10 +141,14 @@ def model_for_truth(acquisition: Acquisition) -> Acquisition:
     chosen, simulated = settings.instrument, dict[str, Any]()
     if not truth.sub_bands:
         simulated |= {"type": chosen.type, "sub_bands": chosen.sub_bands}
-    if (truth.kmax or chosen.kmax) <= 1 or truth.kmax is None:
+    if (truth.kmax or 0) <= 1:
         simulated |= {"kmax": chosen.kmax}
-    pixels = (truth.nside or 0) <= settings.sky.nside and not settings.sky.continuous
-    settings = settings.replace(instrument=simulated, sky={"continuous": False} if pixels else {})
+    settings = settings.replace(instrument=simulated)
+    model = model_for_real_sky(acquisition.with_settings(settings), truth.kmax or MOST_ORDERS)
+    nside = acquisition.truth.sky_space.nside
+    if nside > model.instrument.grid_nside and truth.nside:
+        return model
+    settings = made_of_pixels(settings, nside)
     return model_for_real_sky(acquisition.with_settings(settings), truth.kmax or MOST_ORDERS)
 
 
@@ -199,10 +229,10 @@ class _Probe:
         bias *= np.exp(-(self.ell**2) * self.pixel_area / 24) * self.hits**0.5
         return float(np.hypot(self.error(differences), self.error(bias)))
 
-    def grid_error(self, nside: int, settings: Settings) -> float:
-        """From reading the nearest pixel, which is off by its width over √12 along each axis."""
+    def grid_error(self, settings: Settings) -> float:
+        """Times the nside. The nearest pixel is off by its width over √12 along each axis."""
         responses, waves = self.by_peak({"sub_bands": settings.instrument.sub_bands})
-        offset = np.sqrt(np.pi / 3 / 12) / nside
+        offset = np.sqrt(np.pi / 3 / 12)
         # As if each peak kept its pixel across the band, as the central one does.
         squares = np.square(np.einsum("bfdp,bdpw->fdpw", responses, np.abs(waves))).sum(2)
         return self.error(np.sqrt(squares) * self.ell * offset)

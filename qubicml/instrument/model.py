@@ -12,7 +12,7 @@ from qubicml.instrument.bands import SubBand, cut_bands
 from qubicml.instrument.beams import FWHM_PER_SIGMA
 from qubicml.instrument.hardware import Hardware, MeasuredPeaks
 from qubicml.memory import PEAK_BYTES, require_memory
-from qubicml.settings import MAX_NSIDE, Settings
+from qubicml.settings import MAX_NSIDE, InstrumentSettings, Settings
 
 PEAK_FWHM_DEG = {"FI": 0.39268176, "TD": 0.93}
 # By default, a continuous sky has detail down to pixels of at most this share of a peak's width.
@@ -41,6 +41,18 @@ class Peaks:
             return along_theta
         along_phi = np.stack([-sin, cos, np.zeros_like(cos)], -1)
         return along_theta * cos[..., None] - along_phi * sin[..., None]
+
+
+def peak_fwhm(chosen: InstrumentSettings, frequency: float | NDArray) -> NDArray:
+    """In radians, at a frequency in GHz."""
+    return np.radians(chosen.peak_fwhm_deg or PEAK_FWHM_DEG[chosen.config]) * 150 / frequency
+
+
+def detail_nside(settings: Settings) -> int:
+    """That of the widest pixels which hold all that the peaks resolve, and are within the maps'."""
+    chosen = settings.instrument
+    width = DETAIL_PER_FWHM * peak_fwhm(chosen, max(x.frequency for x in cut_bands(chosen)))
+    return 2 ** int(np.ceil(np.log2(max(np.sqrt(np.pi / 3) / width, settings.sky.nside))))
 
 
 class Instrument:
@@ -74,11 +86,7 @@ class Instrument:
         sky = self.settings.sky
         if not sky.continuous:
             return sky.nside, sky.nside
-        needed = np.sqrt(np.pi / 3) / (DETAIL_PER_FWHM * self.peak_fwhm(self.frequencies.max()))
-        detail = min(
-            2 ** int(np.ceil(np.log2(max(needed, sky.nside)))), sky.grid_nside or MAX_NSIDE
-        )
-        detail = sky.detail_nside or detail
+        detail = sky.detail_nside or min(detail_nside(self.settings), sky.grid_nside or MAX_NSIDE)
         return detail, sky.grid_nside or min(2 * detail, MAX_NSIDE)
 
     def for_each_detector(self, values: float | tuple[float, ...], name: str) -> NDArray:
@@ -91,8 +99,7 @@ class Instrument:
         return self.settings.instrument.peak_gaussian * self._peak_width(frequency)
 
     def _peak_width(self, frequency: float | NDArray) -> NDArray:
-        chosen = self.settings.instrument
-        return np.radians(chosen.peak_fwhm_deg or PEAK_FWHM_DEG[chosen.config]) * 150 / frequency
+        return peak_fwhm(self.settings.instrument, frequency)
 
     def horn_radius(self, sub_band: SubBand) -> float:
         """The effective radius: r² = λ²/(π Ω_beam) where the horns have one mode."""

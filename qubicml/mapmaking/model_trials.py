@@ -7,7 +7,9 @@ the samples, and is believed only if it plainly fits them better.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +23,13 @@ from operators.instrument.scalings import Scaling
 from qubicml.data.model_choice import (
     MOST_ORDERS,
     band_is_open,
+    made_of_pixels,
     model_for_real_sky,
     pixels_are_open,
     with_band,
 )
 from qubicml.instrument.acquisition import Acquisition
+from qubicml.instrument.pointing import Pointing
 from qubicml.settings import Settings
 
 #: Gives the timelines at some rising rows of the recorded samples, with NaN where they are flagged.
@@ -37,11 +41,13 @@ GROUP = 4
 GROUP_STEP_DEG = 2  # how far the boresight moves between a group's samples
 OUTLIER = 10  # in median absolute deviations
 SUB_BANDS = 4  # in each band
-MOST_NSIDE = 256
+SIMULATED_SUB_BANDS = range(2, 21)
 # The passes of a fit from zero, and from the map of a similar model.
 FIRST_PASSES, LATER_PASSES = 16, 8
 RIDGE = 1e-3  # of the deepest pixel's weight. It holds the pixels that are hardly seen
 SIGNIFICANCE = 5
+# A gain of this many times |δ|² shows that one fit is further along. Both then go on for a round.
+UNSETTLED, MOST_ROUNDS = 1.4, 2
 
 
 def model_for_timelines(stated: Acquisition, read: Read, simulated: bool = False) -> Acquisition:
@@ -62,53 +68,53 @@ def model_for_timelines(stated: Acquisition, read: Read, simulated: bool = False
 
 def _simplified(settings: Settings, trials: "_Trials") -> tuple[Settings, int]:
     """With what the trials found now stated; and the most orders of peaks that are needed."""
-    chosen, nside = settings.instrument, min(settings.sky.nside, MOST_NSIDE)
-    bands = len(chosen.bands_ghz)
+    chosen, sky, hardware = settings.instrument, settings.sky, trials.hardware
+    bands, open_pixels = len(chosen.bands_ghz), pixels_are_open(settings) and not sky.grid_nside
     fewer = {"maps": min(chosen.maps, bands), "sub_bands": min(chosen.sub_bands, 8 * bands)}
     tried = settings.replace(instrument=fewer | {"spectrum": "flat"})
 
-    def made_of_pixels() -> bool:
-        if not pixels_are_open(settings):
-            return not settings.sky.continuous
-        too_fine = settings.sky.nside > nside
-        return not too_fine and trials.prefer(_of_pixels(tried, nside), _smooth(tried, nside))
+    # The nside of the sky's own pixels, if it has any. The commonest simulation is tried first.
+    own = None if sky.continuous or pixels_are_open(settings) else sky.nside
+    if open_pixels and trials.has_pixels(tried, sky.nside):
+        own = sky.nside
+    broad = band_is_open(settings, hardware)
+    if broad and trials.prefer(*(trials.on(x, own) for x in (tried, with_band(tried, SUB_BANDS)))):
+        broad, settings = False, settings.replace(instrument={"sub_bands": chosen.sub_bands})
+    tried = with_band(tried, SUB_BANDS) if broad else tried
+    real = model_for_real_sky(trials.stated.with_settings(settings))
+    if open_pixels and not own:
+        finer = (sky.nside << step for step in range(12))
+        coarser_than_grid = takewhile(lambda nside: nside < real.instrument.grid_nside, finer)
+        own = next((n for n in coarser_than_grid if trials.has_pixels(tried, n)), None)
+    settings, tried = made_of_pixels(settings, own) if own else settings, trials.on(tried, own)
 
-    def on_sky(model: Settings) -> Settings:
-        # A map's pixels may be far too wide to tell where a peak looked, unless they are the sky's.
-        return _of_pixels(model, nside) if pixels else _smooth(model, trials.peak_nside)
-
-    pixels = made_of_pixels()
-    if band_is_open(settings, trials.hardware):
-        broad = with_band(tried, SUB_BANDS)
-        if trials.prefer(on_sky(tried), on_sky(broad)):
-            settings = settings.replace(instrument={"sub_bands": chosen.sub_bands})
-        else:
-            tried = broad
-            pixels = pixels or made_of_pixels()
-    settings = settings.replace(sky={"continuous": False}) if pixels else settings
-
-    if not (trials.hardware.peaks or {"kmax", "peak_fraction"} & chosen.model_fields_set):
-        one, two, three = (on_sky(tried).replace(instrument={"kmax": n}) for n in (1, 2, 3))
+    orders = MOST_ORDERS
+    if not (hardware.peaks or {"kmax", "peak_fraction"} & chosen.model_fields_set):
+        one, two, three = (tried.replace(instrument={"kmax": n}) for n in (1, 2, 3))
         if trials.prefer(one, two):
-            return settings.replace(instrument={"kmax": 1}), 1
-        deep = (
-            model_for_real_sky(trials.stated.with_settings(settings)).settings.instrument.kmax > 2
-        )
-        if deep and trials.prefer(two, three):
-            return settings, 2
-    return settings, MOST_ORDERS
+            orders, settings = 1, settings.replace(instrument={"kmax": 1})
+        elif real.settings.instrument.kmax > 2 and trials.prefer(two, three):
+            orders = 2
+        tried = one if orders == 1 else two
+    # Steps between wide pixels show each sub-band's place so sharply that their number matters.
+    if broad and own and own < trials.peak_nside:
+        count = trials.sub_bands(tried)
+        settings = with_band(settings, count) if count else settings
+    return settings, orders
 
 
-def _of_pixels(settings: Settings, nside: int) -> Settings:
-    sky = {"nside": nside, "continuous": False, "detail_nside": None, "grid_nside": None}
-    return settings.replace(sky=sky)
-
-
-def _smooth(settings: Settings, nside: int) -> Settings:
-    """With as many unknowns as a sky of these pixels."""
-    grid = min(4 * nside, 2 * MOST_NSIDE)
-    sky = {"nside": nside, "continuous": True, "detail_nside": nside, "grid_nside": grid}
-    return settings.replace(sky=sky | {"projection": "nearest"})
+def _with_sky(settings: Settings, nside: int, grid: int) -> Settings:
+    """With the unknowns of pixels at `nside`, interpolated to `grid` if that is finer."""
+    if grid == nside:
+        sky = {"continuous": False, "detail_nside": None, "grid_nside": None}
+    else:
+        sky = {
+            "continuous": True,
+            "projection": "nearest",
+            "detail_nside": nside,
+            "grid_nside": grid,
+        }
+    return settings.replace(sky=sky | {"nside": nside, "stokes": "I"})
 
 
 class _WithinGroups(Operator):
@@ -125,6 +131,26 @@ class _WithinGroups(Operator):
     adjoint = forward
 
 
+class _Fit(NamedTuple):
+    sky: Tensor
+    residual: Tensor
+
+
+_key = Settings.model_dump_json
+
+
+def _gain(ours: Tensor, theirs: Tensor) -> tuple[float, float]:
+    """By how much our residual's square is lower, and the square of their difference δ."""
+    difference = theirs.double() - ours
+    return (difference * (theirs + ours)).sum().item(), difference.square().sum().item()
+
+
+def _plainly_better(ours: Tensor, theirs: Tensor) -> bool:
+    """If our model made the data its gain is |δ|², and if theirs did it is −|δ|², ± 2 σ |δ|."""
+    (gain, apart), noise = _gain(ours, theirs), ours.square().mean().item()
+    return gain > max(apart / 2, SIGNIFICANCE * 2 * (noise * apart) ** 0.5)
+
+
 class _Trials:
     """Some groups of samples, and least-squares maps of them."""
 
@@ -134,8 +160,7 @@ class _Trials:
         #: That of pixels about as wide as a peak.
         self.peak_nside = 2 ** round(np.log2(np.sqrt(np.pi / 3) / stated.instrument.peak_fwhm(150)))
         self._read, self._rows = read, _groups(stated)
-        self._last: Tensor | None = None
-        self._residuals: dict[str, Tensor] = {}
+        self._fits: dict[str, _Fit] = {}
         arrays = {name: x for name, x in vars(pointing).items() if isinstance(x, np.ndarray)}
         samples = pointing.recorded[self._rows.ravel()]
         self.possible = self._rows.size * len(stated.instrument) > READINGS / 100
@@ -158,41 +183,69 @@ class _Trials:
         return data, torch.from_numpy(valid).expand(data.shape)
 
     def prefer(self, simple: Settings, real: Settings) -> bool:
-        """Whether the `simple` model fits better, by at least half of what sets the two apart.
+        """Whether a map with the `simple` model is `_plainly_better`."""
+        ours, theirs = (self._fits.get(_key(x)) or self._fit(x) for x in (simple, real))
+        for _ in range(MOST_ROUNDS):
+            gain, apart = _gain(ours.residual, theirs.residual)
+            if abs(gain) < UNSETTLED * apart:
+                break
+            ours, theirs = self._fit(simple), self._fit(real)
+        return _plainly_better(ours.residual, theirs.residual)
 
-        If it made the data, it lowers χ² by |δ|², with δ the difference of their fitted timelines.
-        If the other did, it raises χ² by as much. Noise moves that by 2 σ |δ|.
-        """
-        ours, theirs = (self._residual(x) for x in (simple, real))
-        gain = (theirs.square().sum() - ours.square().sum()).item()
-        apart, noise = (ours - theirs).square().sum().item(), ours.square().mean().item()
-        return gain > max(apart / 2, SIGNIFICANCE * 2 * (noise * apart) ** 0.5)
+    def on(self, settings: Settings, nside: int | None) -> Settings:
+        """With a sky of pixels of this nside, or a smooth one. Either has few enough unknowns."""
+        grid = nside or 4 * self.peak_nside
+        return _with_sky(settings, min(grid, self.peak_nside), grid)
+
+    def has_pixels(self, settings: Settings, nside: int) -> bool:
+        """Whether the sky is flat within each pixel of this nside, or is as `projection` says."""
+        if nside > 4 * self.peak_nside:
+            return False
+        pixels = self.on(settings, nside)
+        finer = nside * (4 if nside <= self.peak_nside else 2)
+        return self.prefer(pixels, _with_sky(settings, pixels.sky.nside, finer))
+
+    def sub_bands(self, settings: Settings) -> int | None:
+        """Into how many each band was cut, if that can be told."""
+        sky = (self._fits.get(_key(settings)) or self._fit(settings)).sky
+        few = self.pointing.part(0, min(16 * GROUP, len(self.pointing)))
+        data, valid = (x[:, :, : len(few) // GROUP] for x in self._data)
+
+        @cache
+        def residual(count: int) -> Tensor:
+            observe = self._observing(with_band(settings, count), few)
+            return _WithinGroups(observe, valid)(
+                data.reshape(observe.output_space.shape) - observe(sky)
+            )
+
+        best = min(SIMULATED_SUB_BANDS, key=lambda count: residual(count).norm().item())
+        return best if _plainly_better(residual(best), residual(2 * best + 1)) else None
 
     def flat(self, settings: Settings) -> bool:
         """Whether each of a band's maps is flat across its sub-bands, with steps between them."""
-        plain = _of_pixels(settings, min(settings.sky.nside, MOST_NSIDE // 2))
+        plain = self.on(settings, settings.sky.nside)
         return self.prefer(*(plain.replace(instrument={"spectrum": x}) for x in ("flat", "linear")))
 
-    def _observing(self, settings: Settings) -> Operator:
-        """H for a sky of I, with each focal plane's response to a uniform sky brought to one."""
-        chain = Acquisition(settings.replace(sky={"stokes": "I"}), self.pointing, self.hardware)
-        chain = chain.operator()[:"B"]
+    def _observing(self, settings: Settings, pointing: Pointing) -> Operator:
+        """H without B, with each focal plane's response to a uniform sky brought to one."""
+        chain = Acquisition(settings, pointing, self.hardware).operator()[:"B"]
         uniform = chain(torch.ones(chain.input_space.shape)).double().mean((-2, -1), keepdim=True)
         return Sequential(chain, Scaling(chain.output_space, 1 / uniform))
 
     @torch.no_grad()
-    def _residual(self, settings: Settings) -> Tensor:
-        """Of a map by conjugate gradients, which start from the last map of the same shape."""
-        if (key := settings.model_dump_json()) in self._residuals:
-            return self._residuals[key]
-        observe = self._observing(settings)
+    def _fit(self, settings: Settings) -> _Fit:
+        """By conjugate gradients, which go on from its own last map or another of that size."""
+        observe = self._observing(settings, self.pointing)
         weights = _WithinGroups(observe, self._data[1])
         data = self._data[0].reshape(observe.output_space.shape)
         hits = observe.adjoint(weights.valid.reshape(data.shape).float()).abs()
         ridge = RIDGE * hits.max()
-        sky, passes = self._last, LATER_PASSES
-        if sky is None or sky.shape != hits.shape:
-            sky, passes = torch.zeros_like(hits), FIRST_PASSES
+        known = self._fits.pop(_key(settings), None)
+        earlier = [
+            x.sky for x in (*self._fits.values(), known) if x and x.sky.numel() == hits.numel()
+        ]
+        sky = earlier[-1].reshape(hits.shape) if earlier else torch.zeros_like(hits)
+        passes = LATER_PASSES if earlier else FIRST_PASSES
         source = observe.adjoint(weights(data - observe(sky))) - ridge * sky
         run = Iteration(sky, source, lambda run: len(run.alphas) >= passes)
         iterate(
@@ -200,9 +253,8 @@ class _Trials:
             lambda x: x / (hits + 10 * ridge),
             run,
         )
-        self._last = run.solution
-        self._residuals[key] = weights(data - observe(run.solution)).double()
-        return self._residuals[key]
+        fit = self._fits[_key(settings)] = _Fit(run.solution, weights(data - observe(run.solution)))
+        return fit
 
 
 def _groups(acquisition: Acquisition) -> NDArray:

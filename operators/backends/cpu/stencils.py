@@ -13,13 +13,13 @@ from operators.backends.cpu.threads import kernel
 
 
 @kernel
-def _turned(q: Any, u: Any, phase: NDArray, sense: int) -> tuple:
-    cos, sin = phase[0], phase[1] if sense > 0 else -phase[1]
+def _turned(q: Any, u: Any, phase: complex, sense: int) -> tuple:
+    cos, sin = phase.real, phase.imag if sense > 0 else -phase.imag
     return q * cos - u * sin, u * cos + q * sin
 
 
 @kernel
-def _get(sky: NDArray, pixel: int, phase: NDArray, sense: int) -> tuple:
+def _get(sky: NDArray, pixel: int, phase: complex, sense: int) -> tuple:
     """I, Q and U. A sky of I alone gives it three times."""
     last = len(sky) - 1
     q, u = _turned(sky[min(last, 1), pixel], sky[last, pixel], phase, sense)
@@ -27,7 +27,7 @@ def _get(sky: NDArray, pixel: int, phase: NDArray, sense: int) -> tuple:
 
 
 @kernel
-def _add(sky: NDArray, pixel: int, phase: NDArray, sense: int, i: Any, q: Any, u: Any) -> None:
+def _add(sky: NDArray, pixel: int, phase: complex, sense: int, i: Any, q: Any, u: Any) -> None:
     sky[0, pixel] += i
     if len(sky) > 1:
         q, u = _turned(q, u, phase, sense)
