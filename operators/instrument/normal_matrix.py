@@ -24,7 +24,6 @@ from operators.instrument.fused_pointing import FusedPointing
 from operators.noise.templates import LEAST_POWER
 
 PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.float32)], align=True)
-BRIGHT_PEAKS = 9  # of a detector in a sub-band, which come first and hold about 95% of its response
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 # A detector's templates are fitted on at least so many of its rows, and so many for each template.
 # The fit then takes only a few per cent from the modes that have nothing to do with them.
@@ -93,7 +92,7 @@ def coarse_matrix(
     rows, weights = _rows(pointing, plane, mask)
     table, stokes, taps = pointing.table, len(pointing.sky.stokes), nodes.shape[1]
     maps = rows.mixing.shape[1]
-    size, bright = count * maps * stokes, min(len(rows.peaks), BRIGHT_PEAKS * table.taps)
+    size = count * maps * stokes
     in_sky, in_table = pointing.pixel_pairs()
     spread = (
         np.zeros((len(table.pixels), taps), np.uint32),
@@ -104,13 +103,13 @@ def coarse_matrix(
     def work(picks: NDArray) -> Tensor:
         out = np.zeros((count, count, maps, maps, 3, LANES), np.float32)
         scratch = tile_scratch(rows)[0][0], _terms(rows, count, taps)
-        add_coarse_matrix(picks, rows, spread, bright, out, *scratch)
+        add_coarse_matrix(picks, rows, *spread, out, *scratch)
         return torch.from_numpy(out)
 
     def overlaps(picks: NDArray, templates: NDArray) -> Tensor:
         out = np.zeros((len(picks), count, maps, templates.shape[-1], LANES), np.float32)
         scratch = tile_scratch(rows)[0][0], _terms(rows, count, taps)
-        add_coarse_overlaps(picks, templates, rows, spread, bright, out, *scratch)
+        add_coarse_overlaps(picks, templates, rows, *spread, out, *scratch)
         return torch.from_numpy(out)[..., :stokes].movedim(3, 1).reshape(-1, size)
 
     scans = [_pick_detectors(rows, weights, most, *within, *scan) for scan in baselines]

@@ -14,9 +14,6 @@ from operators.backends.cpu.single import fill_responses
 from operators.backends.cpu.threads import kernel
 from operators.backends.rows import Rows
 
-# A node that is not joined to its neighbours takes their part of a smooth mode's weight too.
-LUMPING = np.float32(3)
-
 
 class Terms(NamedTuple):
     """Scratch space for one row of H, with one term for each node (or pixel) that it reads."""
@@ -126,12 +123,12 @@ def add_pixel_blocks(
 
 @kernel
 def _coarse_row(
-    pick: Any, rows: Rows, lattice: tuple, entries: tuple, responses: NDArray, terms: Terms
+    pick: Any, rows: Rows, nodes: NDArray, shares: NDArray, responses: NDArray, terms: Terms
 ) -> int:
-    """Put some `entries` of one row of H Z in `terms`, and return their count."""
-    (nodes, shares), peaks = lattice, entries[1] - entries[0]
-    count, t, start = 0, pick.sample, pick.detector * len(rows.peaks) + entries[0]
-    for band in range(len(rows.mixing) if peaks else 0):
+    """Put one row of H Z in `terms`, and return their count."""
+    peaks = len(rows.peaks)
+    count, t, start = 0, pick.sample, pick.detector * peaks
+    for band in range(len(rows.mixing)):
         fill_responses(rows, band, t, start, start + peaks, responses)
         mixing = rows.mixing[band]
         read = _maps_read(mixing)
@@ -147,26 +144,19 @@ def _coarse_row(
 def add_coarse_matrix(
     picks: NDArray,
     rows: Rows,
-    lattice: tuple,
-    bright: int,
+    nodes: NDArray,
+    shares: NDArray,
     out: NDArray,
     responses: NDArray,
     terms: Terms,
 ) -> None:
     """`out` is (node, node, map, map, 3, 4). The sky's pixel p is Σ_k shares[p, k] · nodes[p, k].
 
-    `picks` are the rows of H to add, as records of sample, detector and weight. Only a row's first
-    `bright` entries join one node to another. The rest would make up most of the work, and little
-    of the matrix.
+    `picks` are the rows of H to add, as records of sample, detector and weight.
     """
     quads, maps = terms.responses, terms.responses.shape[1]
     for pick in picks:
-        for i in range(
-            _coarse_row(pick, rows, lattice, (bright, len(rows.peaks)), responses, terms)
-        ):
-            node = terms.nodes[i]
-            _add_own_blocks(out[node], node, terms, i, LUMPING * pick.weight)
-        for i in range(_coarse_row(pick, rows, lattice, (0, bright), responses, terms)):
+        for i in range(_coarse_row(pick, rows, nodes, shares, responses, terms)):
             node = terms.nodes[i]
             line = out[node]
             _add_own_blocks(line, node, terms, i, pick.weight)
@@ -188,8 +178,8 @@ def add_coarse_overlaps(
     picks: NDArray,
     templates: NDArray,
     rows: Rows,
-    lattice: tuple,
-    bright: int,
+    nodes: NDArray,
+    shares: NDArray,
     out: NDArray,
     responses: NDArray,
     terms: Terms,
@@ -201,7 +191,7 @@ def add_coarse_overlaps(
     """
     for group in range(len(picks)):
         for row, pick in enumerate(picks[group]):
-            for i in range(_coarse_row(pick, rows, lattice, (0, bright), responses, terms)):
+            for i in range(_coarse_row(pick, rows, nodes, shares, responses, terms)):
                 for map_ in range(terms.maps[i, 0], terms.maps[i, 1]):
                     line, response = (
                         out[group, terms.nodes[i], map_],
