@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from operators.core.base import Operator, constant
+from operators.core.sequential import Sequential
 from operators.core.spaces import SkySpace
 from operators.instrument.interpolation import SmoothInterpolation, children_of, with_neighbours
 from operators.instrument.regrouping import Embedding
@@ -160,3 +161,11 @@ class ContinuousSky(Operator):
     def extra_repr(self) -> str:
         basis = self.basis
         return f"detail to nside {basis.detail_nside}, read at nside {basis.grid_nside}"
+
+
+def from_maps_alone(chain: Operator) -> Sequential:
+    """The chain for a sky with no detail and no slope, if it starts with `ContinuousSky`."""
+    first = next(iter(members := Sequential(chain)))
+    if isinstance(first, ContinuousSky):
+        return Sequential(MapsOfUnknowns(first.basis).T, members)
+    return chain if isinstance(chain, Sequential) else members

@@ -24,7 +24,7 @@ NOISE_SHARE, GRID_SHARE = 0.35, 0.5
 SURVEY_YEARS = 3
 # Errors are taken to average down over at most so many pointings.
 MOST_POINTINGS = 10_000
-SUB_BANDS = (2, 3, 4, 6, 8, 12, 16)  # in each band
+SUB_BANDS = (3, 4, 6, 8, 12, 16)  # in each band
 PEAKS = (
     (1, 1),
     (2, 0.98),

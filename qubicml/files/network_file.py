@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from os import PathLike
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import h5py
 import numpy as np
@@ -74,8 +74,9 @@ def _is_whole(dataset: Dataset) -> bool:
 
 def _write_modules(file: h5py.File, network: Network) -> None:
     hdf5.write_acquisition(file, network.acquisition, network.noise, network.valid)
-    file.attrs["modules"] = _names(network.chain) + _names(network)
-    for place, operator in enumerate(network.chain):
+    chain = cast(Sequential, network.map_maker.chain)
+    file.attrs["modules"] = _names(chain) + _names(network)
+    for place, operator in enumerate(chain):
         _write(file, f"operators/{place}", operator.state_dict())
     for place, inverse in _with_own_state(network):
         _write(file, f"inverses/{place}", inverse.own_state())
@@ -128,7 +129,7 @@ def load_network(
             weighting = Weighting.of(Dataset(_scan_in(file)))
             weighting.require_scans_of(dataset)
             if chain is not None or not _holds_the_instruments_chain(file):
-                chain = saved.network(file, chain, choices).chain
+                chain = cast(Sequential, saved.network(file, chain, choices).map_maker.chain)
     return saved.map_maker(dataset, weighting, chain)
 
 

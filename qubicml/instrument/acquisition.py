@@ -15,7 +15,7 @@ from operators.core.sequential import Sequential
 from operators.core.spaces import SkySpace, TimelineSpace
 from operators.instrument import scalings
 from operators.instrument.bolometer import Bolometer
-from operators.instrument.continuous_sky import ContinuousSky, MapsOfUnknowns, SkyBasis
+from operators.instrument.continuous_sky import ContinuousSky, SkyBasis, from_maps_alone
 from operators.instrument.derivatives import Optics
 from operators.instrument.peak_table import MergedRuns, PeakTable
 from operators.instrument.polarisation import HalfWavePlate, Polariser
@@ -202,9 +202,11 @@ class Acquisition:
         With sub-bands, S comes first and spreads the maps over them, and Sum adds them up before B.
         A continuous sky is interpolated from the maps before that.
         """
-        if self.sky_basis and self.settings.sky.continuous:
-            return Sequential(MapsOfUnknowns(self.sky_basis).T, self.full_operator())
-        return self._chain(None)
+        return (
+            from_maps_alone(self.full_operator())
+            if self.settings.sky.continuous
+            else self._chain(None)
+        )
 
     def full_operator(self) -> Sequential:
         """The chain that maps are solved with: from a `sky_basis`'s unknowns, if there is one."""

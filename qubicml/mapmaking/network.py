@@ -16,6 +16,7 @@ from inverses.solvers.solution import Callback, Solution
 from inverses.unmixing import Unmixing
 from operators.core.base import as_floats
 from operators.core.sequential import Sequential
+from operators.instrument.continuous_sky import from_maps_alone
 from qubicml.data.dataset import Dataset
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation
@@ -79,8 +80,8 @@ class Network(Sequential):
 
     @property
     def chain(self) -> Sequential:
-        """H."""
-        return cast(Sequential, self.map_maker.chain)
+        """H, from the maps."""
+        return from_maps_alone(cast(Sequential, self.map_maker.chain))
 
     @property
     def unmixing(self) -> Unmixing:
@@ -156,7 +157,7 @@ class Network(Sequential):
 
     def set_up_again(self) -> None:
         """After a change to the constants, on which the preconditioner and σ depend."""
-        self.map_maker = self.map_maker.like(self.map_maker.dataset, self.chain)
+        self.map_maker = self.map_maker.like(self.map_maker.dataset, self.map_maker.chain)
         inverse = cast(ProjectionInverse, self["P"])
         self["P"] = type(inverse)(inverse.operator, self.unmixing, inverse.to_maps)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Data
 from operators.core.harmonics import Harmonics
+from operators.instrument.continuous_sky import from_maps_alone
 from qubicml.data.dataset import Dataset
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation
@@ -77,7 +78,7 @@ def training_examples(
         maps = maps_of(acquisition, seen)
 
         def through_chain(number: int, maps: NDArray = maps) -> Tensor:
-            own, _ = chain_of(dataset.chunks[number], chain)
+            own = from_maps_alone(chain_of(dataset.chunks[number], chain)[0])
             return own(maps.reshape(own.input_space.shape)).detach().float()
 
         if chain is None:
