@@ -144,6 +144,19 @@ def test_a_dusty_bands_slope_is_solved_for():
     assert abs(width() - 1).max() < 0.2 and abs(width(spectrum="qubicsoft") - 1).max() < 0.2
 
 
+def test_a_model_with_slopes_still_takes_maps():
+    instrument = {"config": "FI", "type": "MB", "sub_bands": 2}
+    built = make_acquisition(8, instrument=instrument, sky={"nside": 16})
+    sky = qubicml.simulate_sky(16, built.instrument.frequencies, seed=1)
+    observation, maps = qubicml.observe(built, sky, seed=1), qubicml.expected_maps(built, sky)
+    network = qubicml.network_for(observation)
+    assert observation.acquisition.sky_basis and not built.sky_basis
+    for chain in observation.acquisition.operator(), network.chain:
+        assert relative_error(chain(maps), built.operator()(maps)) < 1e-6
+    assert np.isfinite(network.retrain("B", [(observation.tod, maps)], steps=1)).all()
+    assert qubicml.Network(built, train=False).reconstruct(observation).sky.shape == maps.shape
+
+
 def test_the_model_follows_the_depth_and_obeys_what_is_stated():
     def chosen(**sections):
         stated = make_acquisition(8, **{"instrument": {"config": "FI"}} | sections)
@@ -188,22 +201,74 @@ def test_noise_alone_leaves_the_real_instrument():
     assert found.settings == qubicml.model_for_real_sky(stated).settings
 
 
-def test_import_chooses_a_model_and_says_so(tmp_path, monkeypatch, observation):
-    monkeypatch.chdir(tmp_path)
-    acquisition = observation.acquisition
-    Path("hardware.json").write_text(acquisition.instrument.hardware.model_dump_json())
-    Path("settings.toml").write_text(
-        'instrument.peak_fwhm_deg = 3.1\ncalibration.hardware = "hardware.json"\n'
-        "sky.nside = 16\nnoise.years = 5e-5"
-    )
+def imported(observation, name, settings):
+    """What `qubicml import` prints and stores, in the current folder."""
+    Path(name).write_text(settings)
     np.save("tod.npy", observation.tod)
     with h5py.File("pointing.h5", "w") as file:
-        for name in ("azimuth", "elevation", "pitch", "angle_hwp", "time"):
-            file[name] = getattr(acquisition.pointing, name)
-    command = "import settings.toml --pointing pointing.h5 --tod tod.npy -o obs.h5"
+        for key in ("azimuth", "elevation", "pitch", "angle_hwp", "time"):
+            file[key] = getattr(observation.acquisition.pointing, key)
+    command = f"import {name} --pointing pointing.h5 --tod tod.npy -o obs.h5"
     output = CliRunner().invoke(app, command.split(), catch_exceptions=False).output
+    return output, qubicml.read_observation("obs.h5")
+
+
+@pytest.mark.parametrize("more", ["", 'sky.projection = "bilinear"'])
+def test_import_chooses_a_model_and_says_so(tmp_path, monkeypatch, observation, skies, more):
+    monkeypatch.chdir(tmp_path)
+    Path("hardware.json").write_text(observation.acquisition.instrument.hardware.model_dump_json())
+    settings = (
+        'instrument.peak_fwhm_deg = 3.1\ncalibration.hardware = "hardware.json"\n'
+        f"sky.nside = 16\nnoise.years = 5e-5\n{more}"
+    )
+    output, stored = imported(observation, "settings.toml", settings)
     assert "a continuous sky" in output and "free slope; 9 peaks; full astrometry" in output
-    assert qubicml.read_observation("obs.h5").acquisition.sky_basis
+    maps = qubicml.reconstruct(stored)
+    truth = qubicml.expected_maps(observation.acquisition, skies)
+    assert not maps.failure and abs(widths(maps, truth) - 1).max() < 0.25
+
+
+@pytest.mark.parametrize(
+    ("maps", "per_map", "found"), [(1, False, "free"), (2, False, "free"), (2, True, "flat")]
+)
+def test_a_dict_takes_a_slope_unless_its_timelines_have_none(
+    tmp_path, monkeypatch, maps, per_map, found
+):
+    monkeypatch.chdir(tmp_path)
+    keys = dict(
+        config="TD", instrument_type="MB", nf_sub=4, nf_recon=maps, nside=16, npointings=200
+    )
+    keys |= dict(
+        MultiBand=True, random_pointing=True, seed=1, effective_duration=3000, detector_nep=2e-16
+    )
+    settings = "\n".join(f"{key} = {value!r}" for key, value in keys.items())
+    Path("made.dict").write_text(settings)
+    built = qubicml.Acquisition(qubicml.read_settings("made.dict"))
+    sky = qubicml.simulate_sky(16, built.instrument.frequencies * 1.6, seed=1)
+    sky = qubicml.expected_maps(built, sky) if per_map else sky
+    output, stored = imported(qubicml.observe(built, sky, seed=1), "settings.dict", settings)
+    assert "qubicsoft's astrometry" in output
+    assert stored.acquisition.settings.instrument.spectrum == found
+    result = qubicml.reconstruct(stored)
+    assert result.astrometry == "qubicsoft" and not result.failure
+    assert abs(widths(result, qubicml.expected_maps(built, sky)) - 1).max() < 0.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("maps", [2, 4])
+def test_two_bands_of_a_continuous_sky_have_honest_errors(maps):
+    model = make_acquisition(
+        8,
+        instrument=WIDE | {"type": "DB", "sub_bands": 8, "maps": maps},
+        sky={"nside": 16},
+        truth={"nside": 128, "sub_bands": 12},
+        noise={"years": 5e-5},
+    )
+    sky = qubicml.simulate_sky(128, model.truth.instrument.frequencies, seed=1)
+    found = qubicml.reconstruct(qubicml.observe(model, sky, seed=1))
+    truth = qubicml.expected_maps(model, sky)
+    pulls = qubicml.rms_error(found.sky / found.sigma, truth / found.sigma, found.patch)
+    assert not found.failure and abs(np.sqrt(np.mean(pulls**2, 0)) - 1).max() < 0.25
 
 
 def test_a_masked_sky_keeps_its_mask():
