@@ -107,6 +107,7 @@ class ContinuousEquations(MapEquations):
         basis, unweighted = self.gather(lambda x: (x.basis, bool((x.white.sigma == 1).all())))[0]
         sigma = basis.sigma * (1 / (NOISELESS_UK * self.gain) if unweighted else 1)
         self.basis: SkyBasis = replace(basis, sigma=sigma)
+        self.has_slopes = self.basis.map_places.step > 1
         #: Takes the maps out of a vector.
         self.select = MapsOfUnknowns(self.basis, self.space.pixels)
         self.map_space = cast(SkySpace, self.select.output_space)

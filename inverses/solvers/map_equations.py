@@ -50,6 +50,8 @@ class MapEquations(NormalEquations):
     """
 
     term_class: type[MapTerm] = MapTerm
+    #: Whether each map has a slope in frequency among the unknowns.
+    has_slopes = False
     space: SkySpace
 
     def __init__(

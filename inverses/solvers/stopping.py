@@ -21,6 +21,8 @@ JUDGED_MARGIN = 3
 # to measure by how much.
 LEAST_PASSES = 3
 LEAST_AMPLIFICATION = 1.5
+# A smooth slope in frequency is nearly degenerate with its map, so its error weighs little in eᵀAe.
+SLOPE_CAUTION = 4
 
 
 @dataclass(frozen=True)
@@ -142,4 +144,5 @@ class Monitor:
         # Each further map on a focal plane adds smooth modes whose errors eᵀAe weighs too little.
         neighbours = max(len(equations.patch) // equations.groups - 1, 1)
         allowed = self.stopping.noise_share * int(equations.patch.sum()) / neighbours
+        allowed /= SLOPE_CAUTION if equations.has_slopes else 1
         return allowed * min(chi_squared / freedom, 1.0)
