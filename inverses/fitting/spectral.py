@@ -13,11 +13,12 @@ from inverses.fitting.spectral_response import Point, Response, Spectra
 from inverses.fitting.template import Template
 from inverses.solvers.channels import Channels
 from inverses.solvers.components import ComponentEquations
+from inverses.solvers.conjugate_gradient import dot
+from inverses.solvers.continuous import preconditioner_of
 from inverses.solvers.normal import RightSide
 from inverses.solvers.solution import Callback, Solution, Status
 from inverses.solvers.solver import ConjugateGradient
 from inverses.solvers.stopping import Stopping
-from inverses.solvers.two_level import TwoLevel
 from operators.instrument.mixing import Mixing
 
 MAX_STEPS = 30
@@ -57,7 +58,7 @@ class SpectralFit:
     ) -> None:
         self.spectra, self.equations, self.stopping = spectra, equations, stopping
         self.recalibrate, self.callback = recalibrate, callback
-        self._first = TwoLevel(equations)
+        self._first = preconditioner_of(equations)
         self.preconditioner = equations.steadied(self._first)
         self._solutions: list[Solution] = []
         self._power = 0.0
@@ -76,7 +77,8 @@ class SpectralFit:
         stopping = replace(self.stopping, tolerance=tolerance)
         precondition = self._first if guess is None else self.preconditioner
         solver = ConjugateGradient(equations, precondition, stopping)
-        side = RightSide(equations.gathered(pull) - equations.held_level(sky), np.array(power))
+        held = equations.held(sky)
+        side = RightSide(equations.gathered(pull) - held, np.array(power + dot(held, sky)))
         self._solutions.append(solution := solver.solve(side, self.callback))
         sky = sky + solution.sky
         point = Point(vector, equations, sky, *channels.pull(equations.skies(sky)))
@@ -99,7 +101,9 @@ class SpectralFit:
         count, trail = self.spectra.count, [point.vector]
         if not count:
             nothing = np.zeros((0, 0)), point.equations, self.solution(point.sky)
-            return Fitted(point.vector, *nothing, point.sky[None][:0], trail)
+            return Fitted(
+                point.vector, *nothing, self.equations.maps_in(point.sky)[None][:0], trail
+            )
 
         def measure(point: Point) -> Response:
             template = Template(self.equations, point.sky, marginalised)
@@ -116,9 +120,10 @@ class SpectralFit:
             if len(trail) > 1 and step @ (last := trail[-1] - trail[-2]) < 0:
                 longest = max(np.abs(last).max() / 2, LAST_STEP)  # the last step went too far
             step /= max(np.abs(step).max() / longest, 1)
+            step *= not (failed := self._solutions[-1].failed)
             sky = point.sky + response.sky_changes(point, step[None])[0]
             trail.append(point.vector + step)
-            if converged or self._solutions[-1].failed:
+            if converged or failed:
                 break
             point = self.at(trail[-1], point, sky)
         sizes, axes = np.linalg.eigh(precision)
@@ -128,7 +133,7 @@ class SpectralFit:
             covariance=errors @ errors.T,
             equations=self._equations_at(trail[-1], point.equations.channels),
             solution=self.solution(sky, converged),
-            shifts=response.sky_changes(point, errors.T),
+            shifts=self.equations.maps_in(response.sky_changes(point, errors.T)),
             trail=trail,
         )
 

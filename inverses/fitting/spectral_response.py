@@ -98,9 +98,11 @@ class Response:
         self.hidden = torch.cat([x.float() for x, _ in solved])
         variance, slope = [], []
         for batch, hidden in zip(turns.split(size), self.hidden.split(size), strict=True):
-            for weighted in equations.channels.weigh(changed(batch) + equations.skies(hidden)):
-                variance.append(self._along(equations, turns, weighted, fields))
-                slope.append(self._along(equations, turns, weighted, noisy))
+            weighted = equations.channels.weigh(changed(batch) + equations.skies(hidden))
+            for pull, held in zip(weighted, equations.held(hidden.double()), strict=True):
+                first, second = self._along(equations, turns, pull, held, fields, noisy)
+                variance.append(first)
+                slope.append(second)
         self.variance = (np.array(variance) + np.transpose(variance)) / 2
         noise = [self._noise_slope(point, turns, batch) for batch in turns.split(size)]
         errors = np.concatenate([errors for _, errors in solved])
@@ -130,19 +132,25 @@ class Response:
         return torch.stack([x.solution for x in runs]), np.array([x.error() for x in runs])
 
     def _along(
-        self, equations: ComponentEquations, turns: Tensor, weighted: Tensor, fields: Tensor
-    ) -> NDArray:
-        """(J x + K z)ᵀ weighted for each direction, given the fields of x."""
-        direct = turns.flatten(1) @ equations.mixing.gradient(weighted, fields.double()).flatten()
-        gathered = equations.gathered(weighted)
-        return direct.numpy() + [dot(z.double(), gathered) for z in self.hidden]
+        self,
+        equations: ComponentEquations,
+        turns: Tensor,
+        pull: Tensor,
+        held: Tensor,
+        *many: Tensor,
+    ) -> list[NDArray]:
+        """(J x + K z)ᵀ pull + zᵀ held for each direction, given the fields of `many` x."""
+        gathered = equations.gathered(pull) + held
+        hidden = np.array([dot(z.double(), gathered) for z in self.hidden])
+        gradients = (equations.mixing.gradient(pull, fields.double()) for fields in many)
+        return [hidden + (turns.flatten(1) @ x.flatten()).numpy() for x in gradients]
 
     def _noise_slope(self, point: Point, turns: Tensor, batch: Tensor) -> NDArray:
         """As (batch, direction): a parameter moves c by A⁻¹Jᵀr too, and so the template."""
         equations, pull = point.equations, point.pull
         mixing, fields = equations.mixing, equations.fields
         sides = fields.adjoint(torch.stack([mixing.by_region(x.mT, pull) for x in batch]).float())
-        sides *= self.template.trusted
+        sides = equations.from_maps(equations.maps_in(sides) * equations.trusted)
         stops = [lambda run: run.error() <= NOISE_ERROR * (1 + sum(run.gains))] * len(batch)
         moved = (self.template(x.solution) for x in self._solve(equations, sides.double(), stops))
         gradients = [mixing.gradient(pull, fields(x.float()).double()).flatten() for x in moved]
@@ -163,13 +171,14 @@ class Response:
         """The `information` times the step that the data call for."""
         equations, turns = point.equations, derivatives(self.spectra, point.vector, self.directions)
         fields = equations.fields(self.template(point.sky).float())
-        return self._weighing @ self._along(equations, turns[0], point.pull, fields)
+        (scores,) = self._along(equations, turns[0], point.pull, -equations.held(point.sky), fields)
+        return self._weighing @ scores
 
     def sky_changes(self, point: Point, steps: NDArray) -> Tensor:
         """How the best components follow each of these steps (step, parameter) of the vector."""
         along = torch.from_numpy(steps @ self.directions.T).float()
-        absorbed, mixing = derivatives(self.spectra, point.vector, steps)[1], point.equations.mixing
+        absorbed = derivatives(self.spectra, point.vector, steps)[1]
         changes = torch.tensordot(along, self.hidden, 1)
         for change, matrix in zip(changes, absorbed, strict=True):
-            change -= mixing.by_region(matrix, point.sky)
+            change -= point.equations.remixed(matrix, point.sky)
         return changes

@@ -71,19 +71,23 @@ class Template:
     """The linear filter from the best maps to the template t that their spectra are fitted with.
 
     Pixels that are not `trusted` are filled in from around them. The others are kept as they are
-    unless the maps are `marginalised`.
+    unless the maps are `marginalised`. Detail within pixels is left out, since its prior makes it
+    depend on the residual.
     """
 
-    def __init__(self, equations: ComponentEquations, maps: Tensor, marginalised: bool) -> None:
-        variances, self.trusted = equations.variances, equations.trusted
-        self._shrink = Shrinkage(equations.space, maps, variances.where(self.trusted, torch.inf))
-        self._kept = self.trusted & (not marginalised)
+    def __init__(self, equations: ComponentEquations, sky: Tensor, marginalised: bool) -> None:
+        self.equations, trusted = equations, equations.trusted
+        variances = equations.variances.where(trusted, torch.inf)
+        self._shrink = Shrinkage(equations.map_space, equations.maps_in(sky), variances)
+        self._kept = trusted & (not marginalised)
 
-    def filled(self, maps: Tensor) -> Tensor:
-        return maps.where(self.trusted, self._shrink(maps))
+    def filled(self, sky: Tensor) -> Tensor:
+        """The vector, changed only in the pixels that are not trusted."""
+        return sky.where(self.equations.trusted, self(sky))
 
-    def __call__(self, maps: Tensor) -> Tensor:
-        return maps.where(self._kept, self._shrink(maps))
+    def __call__(self, sky: Tensor) -> Tensor:
+        maps = self.equations.maps_in(sky)
+        return self.equations.from_maps(maps.where(self._kept, self._shrink(maps)))
 
 
 def _summed(values: Tensor, parents: Tensor) -> Tensor:

@@ -150,6 +150,10 @@ class ContinuousEquations(MapEquations):
         joining = blocks[..., maps, :][..., slopes] @ inverse_root(among, stokes)
         return blocks[..., maps, :][..., maps] - joining @ joining.mT
 
+    def lendable(self, blocks: Tensor) -> Tensor:
+        """The weights of which interpolation lends a share to the pixels around."""
+        return torch.diag_embed(map_sizes(blocks, len(self.space.stokes)))
+
     @cached_property
     def averages(self) -> MapEquations:
         """For the fields' averages, as if they were maps of flat pixels. Only for set-up."""
@@ -158,9 +162,9 @@ class ContinuousEquations(MapEquations):
             # Without what their neighbours lend, barely seen pixels would be given huge steps.
             around = with_neighbours(Healpix_Base(self.space.nside, "RING"), pixels)
             sides = torch.from_numpy(self.positions_of(around)).T
-            sizes = map_sizes(blocks, len(self.space.stokes))
-            lent = torch.stack([sizes[:, x] * (x >= 0)[:, None] for x in sides]).sum(0)
-            blocks = blocks + torch.diag_embed(LENT_WEIGHT * lent)
+            lendable = self.lendable(blocks)
+            lent = sum(lendable[:, x] * (x >= 0)[:, None, None] for x in sides)
+            blocks = blocks + LENT_WEIGHT * lent
         placed = Embedding(basis.fields, pixels)
         weights = cast(Tensor, self.prior_weights)[: basis.sigma.shape[1]]
         prior = Prior(0.0, placed(weights.reshape(placed.input_space.shape)).rsqrt())

@@ -115,20 +115,26 @@ class MapEquations(NormalEquations):
         self.weighted_rows: float = sum(x.rows * (x.gain / self.gain) ** 2 for x in facts)
 
     def __call__(self, values: Tensor, precision: torch.dtype | None = None) -> Tensor:
-        product = super().__call__(values, precision)
+        product = self.product(values, precision)
+        return product if self._zero_level is None else product + self.held_level(values)
+
+    def product(self, values: Tensor, precision: torch.dtype | None = None) -> Tensor:
+        """A x, without the `held_level`."""
+        return super().__call__(values, precision)
+
+    def held_level(self, values: Tensor) -> Tensor | float:
+        """The part of A x that holds the zero levels which the data leave free."""
         if self._zero_level is None:
-            return product
+            return 0.0
         maps = self.maps_in(values)
         held = self._zero_level(maps.reshape(-1, *self._zero_level.even.shape))
-        return product + self.from_maps(held.reshape(maps.shape))
+        return self.from_maps(held.reshape(maps.shape))
 
     @cached_property
     @torch.no_grad()
     def _zero_level(self) -> ZeroLevel | None:
         def normal(sky: Tensor) -> Tensor:
-            return self.by_map(
-                NormalEquations.__call__(self, self.from_maps(sky.reshape(self.map_space.shape)))
-            )
+            return self.by_map(self.product(self.from_maps(sky.reshape(self.map_space.shape))))
 
         return (
             ZeroLevel(normal, self.by_map(self.diagonal), self.patch)
@@ -221,10 +227,12 @@ class MapEquations(NormalEquations):
 
     @cached_property
     def blocks(self) -> Tensor:
-        """D, the part of A within each pixel."""
+        """D, the part of A within each pixel. `stored` may add those of external maps."""
+        blocks = self.data_blocks
+        blocks = blocks + self.stored["external"] if "external" in self.stored else blocks
         if self.prior_weights is None:
-            return self.data_blocks
-        return self.data_blocks + torch.diag_embed(self.by_pixel(self.prior_weights))
+            return blocks
+        return blocks + torch.diag_embed(self.by_pixel(self.prior_weights))
 
     @cached_property
     def diagonal(self) -> Tensor:

@@ -13,9 +13,10 @@ from inverses.fitting.spectral import Fitted, SpectralFit
 from inverses.solvers.covariance import PixelCovariance, pixel_covariance
 from inverses.solvers.solution import Callback, Status
 from inverses.solvers.stopping import Stopping
+from qubicml.components.chains import component_chain
 from qubicml.components.model import PIVOT_GHZ, SkyComponents
 from qubicml.components.result import Components, Estimate, ExternalFit
-from qubicml.components.separator import Separator, component_chain
+from qubicml.components.separator import Separator
 from qubicml.components.spectra import ChannelSpectra, require_separable
 from qubicml.data.dataset import Dataset
 from qubicml.data.external import ExternalMap
@@ -82,8 +83,6 @@ def _require_suitable(dataset: Dataset, model: SkyComponents) -> None:
             "these timelines are modelled at a single frequency, so they hold no spectrum: "
             "components need the instrument.type 'MB', 'DB' or 'UWB', with several sub_bands"
         )
-    if acquisition.settings.sky.continuous:
-        raise InputError("components cannot yet be solved on a continuous sky")
     sub_bands = acquisition.instrument.sub_bands
     require_separable(model, sub_bands)
     for member in dataset.members[1:]:
@@ -123,7 +122,9 @@ def _result(separator: Separator, fitted: Fitted, noisy: bool) -> Components:
     maps = _maps(
         separator, fitted, pixel_covariance(equations, separator.fit.preconditioner), noisy
     )
-    columns = fitted.shifts.flatten(1, 2).permute(2, 1, 0)
+    added = maps.chi_squared.added_variance(1)[0]
+    shifts = fitted.shifts * added**0.5
+    columns = shifts.flatten(1, 2).permute(2, 1, 0)
     frequencies = np.array([x.weights @ x.frequencies_ghz for x in spectra.channels])
     others = equations.channels.split(equations.skies(fitted.solution.sky))[1]
     seen = torch.from_numpy(maps.solved_seen.any(0))
@@ -136,7 +137,7 @@ def _result(separator: Separator, fitted: Fitted, noisy: bool) -> Components:
         solution = replace(solution, status=Status.MISFIT)
     if gains is not None:
         gains = gains * spectra.plane_gains(spectra.values(fitted.vector))[:, None]
-    covariance = spectra.root @ fitted.covariance @ spectra.root
+    covariance = spectra.root @ fitted.covariance @ spectra.root * added
     changes = {
         "solution": solution,
         "covariance_seen": maps.covariance_seen + (columns @ columns.mT).numpy() * noisy,
@@ -146,7 +147,7 @@ def _result(separator: Separator, fitted: Fitted, noisy: bool) -> Components:
         model=separator.model,
         fitted=_estimates(spectra, fitted, covariance),
         fitted_covariance=covariance,
-        shifts_seen=fitted.shifts.numpy(),
+        shifts_seen=shifts.numpy(),
         mixing=spectra.matrix(fitted.vector)[:, :, 0],
         channel_frequencies=frequencies,
         regions_seen=separator.regions,

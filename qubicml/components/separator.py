@@ -12,25 +12,21 @@ from numpy.typing import NDArray
 from inverses.fitting.spectral import Fitted, SpectralFit
 from inverses.fitting.spectral_response import Point
 from inverses.solvers.channels import Channels, ExternalMaps
-from inverses.solvers.components import ComponentEquations
+from inverses.solvers.components import ComponentEquations, component_equations
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.map_term import in_nested_order
 from inverses.solvers.solution import Callback
 from inverses.solvers.stopping import Stopping
-from operators.core.base import Operator
-from operators.core.spaces import SkySpace
-from operators.instrument.interpolation import with_neighbours
+from operators.instrument.interpolation import children_of, with_neighbours
 from operators.instrument.mixing import Mixing
-from operators.instrument.regrouping import SubBands
-from operators.instrument.scalings import Scaling
 from qubicml.components.beams import Beams
+from qubicml.components.chains import component_chain, sub_band_chain
+from qubicml.components.external import on_pixels
 from qubicml.components.model import SkyComponents
 from qubicml.components.spectra import Channel, ChannelSpectra, require_separable
 from qubicml.data.dataset import Dataset
 from qubicml.data.external import ExternalMap
-from qubicml.data.simulation import pixel_averages
 from qubicml.errors import InputError
-from qubicml.instrument.acquisition import Acquisition
 from qubicml.mapmaking.equations import map_equations
 from qubicml.mapmaking.evidence import Evidence
 from qubicml.mapmaking.gains import measure_gains
@@ -38,41 +34,9 @@ from qubicml.mapmaking.goodness import ChiSquared, measure_chi_squared
 
 # External maps are used this many pixels beyond those seen, where the beams reach.
 MARGIN = 2
-NOISELESS_UK = 0.1  # the noise that weights an external map which states none
 # Gains are settled once a further round would gain less than this in χ² for each.
 GAIN_TOLERANCE = 0.05
 SPOILT = 5  # a reduced χ² that is more likely from faults than from the first spectra
-
-
-def sub_band_chain(acquisition: Acquisition, gains: NDArray | None = None) -> Operator:
-    """H from the sub-bands' skies, with each detector's gain (focal plane, detector)."""
-    chain = acquisition.operator()["U":]
-    return chain if gains is None else Scaling(chain.output_space, gains[..., None]) @ chain
-
-
-def component_chain(
-    model: SkyComponents, acquisition: Acquisition, gains: NDArray | None = None
-) -> Operator:
-    """H from the components, with the spectra that the fit starts from and no beams."""
-    mixing = require_separable(model, acquisition.instrument.sub_bands)
-    space = acquisition.sub_band_space.replace(bands=len(model.components))
-    return sub_band_chain(acquisition, gains) @ SubBands(space, mixing)
-
-
-def on_pixels(external: Sequence[ExternalMap], space: SkySpace) -> ExternalMaps:
-    """The maps and their weights, averaged over the pixels that are solved for."""
-    skies, weights = np.zeros((2, len(external), *space.shape[-2:]))
-    seen = np.s_[: len(space.stokes), space.pixel_numbers]
-    for number, one in enumerate(external):
-        name = f"the external map at {one.frequency_ghz:.0f} GHz"
-        if one.nside < space.nside:
-            raise InputError(f"{name} has nside {one.nside}, below the {space.nside} sought")
-        variance = pixel_averages(one.sigma**2, space.nside)[seen] * (space.nside / one.nside) ** 2
-        skies[number] = np.nan_to_num(pixel_averages(one.sky, space.nside)[seen])
-        weights[number] = 1 / np.where(variance > 0, variance, NOISELESS_UK**2)
-        if not weights[number].any():
-            raise InputError(f"{name} has no value where the scan looks")
-    return ExternalMaps(torch.from_numpy(skies), torch.from_numpy(weights))
 
 
 class Separator:
@@ -92,16 +56,18 @@ class Separator:
         if external:
             for _ in range(MARGIN):
                 pixels = np.unique(with_neighbours(Healpix_Base(nside, "RING"), pixels))
-            plain = MapEquations(plain.chunks, pixels=in_nested_order(nside, pixels))
-        self.space = plain.space
+            plain = type(plain)(plain.chunks, pixels=in_nested_order(nside, pixels))
+        self.space, instrument = plain.map_space, dataset.acquisition.instrument
         # Too few external maps would hold only a mixture of the zero levels that templates hide.
         too_few = plain.has_templates and len(external) < len(model.components)
         free_offsets = "offsets" in model.fit or too_few
-        self.external = replace(on_pixels(external, self.space), free_offsets=free_offsets)
+        self.external = on_pixels(external, self.space, instrument, free_offsets)
         if (model.index_nside or 1) > nside:
             raise InputError(f"index_nside cannot be above the maps' nside, {nside}")
         coarse = Healpix_Base(model.index_nside or 1, "NEST")
         nested = Healpix_Base(nside, "NEST").ring2nest(self.space.pixels)
+        #: That of the components where the channels see them.
+        self.fine = children_of(self.space, instrument.detail_nside, nested)
         owners = nested // (nside // coarse.nside()) ** 2 * bool(model.index_nside)
         owners, self.regions = np.unique(owners, return_inverse=True)
         self.coarse_pixels = coarse.nest2ring(owners)
@@ -130,13 +96,13 @@ class Separator:
                 f"{len(channels)} sub-bands cannot determine {fitted[0]} as well as "
                 f"{len(channels)} components: add external maps"
             )
-        known = model.beams is not None or not spare
+        known = model.beams is not None or not spare or settings.sky.continuous
         strength = float(model.beams is not False) if known else None
         beams = Beams(
             np.degrees(instrument.peak_fwhm(instrument.frequencies)),
             [x.fwhm_deg for x in external],
             weights,
-            self.space.nside,
+            self.fine.nside,
             [0, 0.5, 1] if strength is None else [strength],
         )
         strength = 1.0 if strength is None and not len(beams.filters) else strength
@@ -145,7 +111,7 @@ class Separator:
         return ChannelSpectra(model, channels, *layout, weights, regions, beams, strength)
 
     def _channels(self, dataset: Dataset, external: ExternalMaps) -> Channels:
-        chain, pixels = partial(sub_band_chain, gains=self.gains), self.space.pixel_numbers
+        chain, pixels = partial(sub_band_chain, gains=self.gains), self.fine.pixel_numbers
         chunks = map_equations(dataset, chain=chain, pixels=pixels).chunks
         return Channels(chunks, pixels, dataset.read, external)
 
@@ -154,10 +120,10 @@ class Separator:
     ) -> ComponentEquations:
         """For the dataset or a part of it, given the equations of its `component_chain`."""
         matrix = torch.from_numpy(self.spectra.matrix(vector)).flatten(-2)
-        mixing = Mixing(self.space.replace(bands=matrix.shape[-1]), matrix, self.regions)
-        channels, blocks = self._channels(dataset, external), {"blocks": plain.field_blocks}
-        filters = self.spectra.beams.filters
-        equations = ComponentEquations(plain.chunks, channels, filters, mixing, blocks)
+        regions = self.regions.repeat(external.children)
+        mixing = Mixing(self.fine.replace(bands=matrix.shape[-1]), matrix, regions)
+        channels = self._channels(dataset, external)
+        equations = component_equations(plain, channels, self.spectra.beams.filters, mixing)
         if not equations.patch.all(0).any():
             raise InputError(
                 f"no deep pixel can tell {', '.join(self.model.components)} apart in every Stokes "

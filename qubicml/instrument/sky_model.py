@@ -76,3 +76,15 @@ def sky_basis(instrument: Instrument, maps: SkySpace, bands: list[MapBand]) -> S
     sigma[0] *= SLOPE_MARGIN
     sigma[0, :: 2 if chosen.has_slopes else 1] = np.inf
     return SkyBasis(maps, instrument.detail_nside, instrument.grid_nside, sigma, mixing)
+
+
+def basis_of_fields(instrument: Instrument, maps: SkySpace, powers: NDArray) -> SkyBasis:
+    """For maps with no slopes and independent details, whose `powers` are (map, 2, ℓ)."""
+    variances = _mode_variances(powers, maps.nside, instrument.detail_nside).clip(1e-12)
+    sigma = (
+        instrument.settings.sky.contrast * np.sqrt(variances)[..., [0, 1, 1][: len(maps.stokes)]]
+    )
+    sigma[0] = np.inf
+    return SkyBasis(
+        maps, instrument.detail_nside, instrument.grid_nside, sigma, np.eye(len(powers))
+    )
