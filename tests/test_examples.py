@@ -83,7 +83,7 @@ def test_the_manuals_code(run, tmp_path, page):
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+    for page in ROOT / "README.md", *(ROOT / "docs").rglob("*.md"):
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page, name)

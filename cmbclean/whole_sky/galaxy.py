@@ -11,6 +11,8 @@ from qubicml.sky.foregrounds import pysm_sky
 
 
 class Galaxy(NamedTuple):
+    """The templates from which whole skies of foregrounds are drawn."""
+
     dust: Component
     synchrotron: Component
     free_free: Component

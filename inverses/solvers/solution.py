@@ -10,6 +10,8 @@ ASTRAY = 10
 
 
 class Status(StrEnum):
+    """How a solve ended. Its value is the text that a map's header gives as `STATUS`."""
+
     CONVERGED = "converged"
     MAX_PASSES = "reached the limit on passes"
     MAX_STEPS = "reached the limit on the steps of its fit"

@@ -58,6 +58,7 @@ def creating_observation(
 def write_observation(
     path: str | PathLike, observation: Observation, overwrite: bool = False
 ) -> None:
+    """As HDF5, with its settings, hardware, pointing, flags and noise."""
     about = observation.acquisition, observation.noise, observation.valid, observation.seed
     dtype, external = observation.tod.dtype, observation.external
     with creating_observation(path, *about, dtype, overwrite, external=external) as tod:
@@ -141,10 +142,12 @@ class StoredObservation:
 
 
 def open_observation(path: str | PathLike) -> StoredObservation:
+    """An observation file, whose timelines are read only in the parts that are asked for."""
     file = ObservationFile(path)
     acquisition = file.acquisition(0, file.tod_shape[2])
     return StoredObservation(path, acquisition, file.noise, file.seed, file.read, file.external())
 
 
 def read_observation(path: str | PathLike) -> Observation:
+    """A whole observation file, in memory."""
     return open_observation(path).load()

@@ -122,5 +122,6 @@ def inspect(sources: Sources) -> Inspection:
 
 
 def write_inspection(path: str | PathLike, inspection: Inspection, overwrite: bool = False) -> None:
+    """As one HTML page that holds its own figures."""
     with replacing(path, overwrite) as temporary:
         temporary.write_text(inspection.html(), "utf-8")

@@ -60,6 +60,7 @@ def _with_nulls(values: NDArray) -> Any:
 
 
 def write_fit(path: str | PathLike, fit: Fit, overwrite: bool = False) -> None:
+    """A calibration's values and covariance, as JSON."""
     document: dict[str, dict[str, Any]] = {}
     for name, estimate in fit.estimates.items():
         document[name] = {

@@ -29,6 +29,7 @@ FORMAT, VERSION = "qubicml maps", 1
 
 
 def write_maps(path: str | PathLike, maps: Maps, overwrite: bool = False) -> None:
+    """As HEALPix FITS in µK_CMB, with a table for each map."""
     write_bands(path, maps, [band_table(maps, band) for band in range(len(maps.bands))], overwrite)
 
 
