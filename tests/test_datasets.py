@@ -165,6 +165,16 @@ def test_files_that_cannot_be_joined_are_named(paths, run, changes, cause):
     assert status == 1 and output.startswith("error: odd.h5") and cause in output
 
 
+def test_files_that_overlap_in_part_are_refused(nights):
+    def part(start, stop):
+        acquisition = nights[0].acquisition.part(start, stop)
+        return qubicml.Observation.from_timelines(acquisition, nights[0].tod[..., start:stop])
+
+    assert len(qubicml.Dataset([part(0, 300), part(300, 540), observed(night(0), 7)])) == 3
+    with pytest.raises(qubicml.InputError, match="observation 1 holds some of the same"):
+        qubicml.Dataset([part(299, 540), part(0, 300)])
+
+
 def test_one_file_that_does_not_fit_fails_the_map_by_name(nights, paths, run):
     shifted = replace(nights[2], tod=np.roll(nights[2].tod, 9, -1))
     qubicml.write_observation("späť.h5", shifted)

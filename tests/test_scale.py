@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import qubicml
 from qubicml.cli import app
+from qubicml.data.dataset import SEARCH_BATCH
 from qubicml.data.spans import cut
 
 BIN = Path(sys.executable).parent
@@ -29,8 +30,8 @@ CASES = {
 }
 
 
-def memory_for(acquisition, samples):
-    return acquisition.needs.total(samples) / 2**30
+def memory_for(acquisition, samples, batch=1 + SEARCH_BATCH):
+    return acquisition.needs.for_batch(batch, acquisition.tod_shape).total(samples) / 2**30
 
 
 def difference(found, expected):
@@ -62,7 +63,7 @@ def test_parts_give_the_same_timelines_and_maps(case, tmp_path):
     acquisition = make_acquisition(4, **CASES[case])
     sky, path = random_sky(acquisition), tmp_path / "obs.h5"
     observation = qubicml.observe(acquisition, sky, presmoothed=True, seed=3)
-    memory = memory_for(acquisition, 130)
+    memory = memory_for(acquisition, 130, batch=1)
     qubicml.observe_to_file(path, acquisition, sky, presmoothed=True, seed=3, memory_gib=memory)
     assert relative_error(qubicml.read_observation(path).tod, observation.tod) < 1e-7
 
@@ -92,7 +93,9 @@ def test_parts_with_flags_a_dead_detector_a_prior_and_pcg(tmp_path):
 
 def test_one_seed_in_ten_parts(small, tmp_path):
     streams, sky = (np.random.get_state()[1], torch.get_rng_state()), 0 * random_sky(small)  # noqa: NPY002
-    qubicml.observe_to_file(tmp_path / "a", small, sky, seed=5, memory_gib=memory_for(small, 65))
+    qubicml.observe_to_file(
+        tmp_path / "a", small, sky, seed=5, memory_gib=memory_for(small, 65, batch=1)
+    )
     observation = qubicml.read_observation(tmp_path / "a")
     assert np.array_equal(observation.tod, qubicml.observe(small, sky, seed=5).tod)
     parts = (observation.tod * 1e18).reshape(-1, 10, 60).swapaxes(0, 1).reshape(10, -1)

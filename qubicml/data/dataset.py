@@ -13,10 +13,11 @@ from torch import Tensor
 
 from qubicml.data.chunk import Chunk, Geometry, Samples
 from qubicml.data.external import ExternalMap
-from qubicml.data.member import Member, Outline, Source, digest
+from qubicml.data.member import Member, Outline, Source
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation, dead_detectors
 from qubicml.data.observation_file import StoredObservation
+from qubicml.data.overlaps import require_no_overlap
 from qubicml.data.repairs import ScanRepair, checksum_of
 from qubicml.data.scratch import Scratch
 from qubicml.data.spans import Cutting, Plan, plan
@@ -26,7 +27,8 @@ from qubicml.ranks import Ranks, world
 
 # Maps whose frequencies or resolutions differ by more than this are not the same maps.
 BAND_TOLERANCE = 0.01
-COMPARED_SAMPLES = 64
+# The search for faults holds about as much for each reading as so many members of a batch.
+SEARCH_BATCH = 6
 
 
 class Dataset:
@@ -134,7 +136,10 @@ class Dataset:
     @property
     def plan(self) -> Plan:
         if self._plan is None:
-            limits = self.memory_gib, self.ranks.size, self.cutting, self.batch
+            # The default limits leave room for a search anyway.
+            searched = self.memory_gib is not None and self.cleans and self.noisy
+            batch = self.batch + SEARCH_BATCH * searched
+            limits = self.memory_gib, self.ranks.size, self.cutting, batch
             self._plan = self.ranks.on_leader(lambda: plan(self.members, self.outlines, *limits))
         return self._plan
 
@@ -236,8 +241,8 @@ def _require_joinable(members: Sequence[Member], outlines: Sequence[Outline]) ->
     def shown(value: Any) -> str:
         return ", ".join(f"{x:.4g}" for x in value) if type(value) is list else repr(value)
 
-    first, by_scan = members[0], dict[Any, list[int]]()
-    for number, (member, outline) in enumerate(zip(members, outlines, strict=True)):
+    first = members[0]
+    for member, outline in zip(members, outlines, strict=True):
         refusal = f"{member.name} cannot be joined with {first.name}"
         for key, value in outlines[0].maps.items():
             if not same(value, outline.maps[key]):
@@ -245,15 +250,4 @@ def _require_joinable(members: Sequence[Member], outlines: Sequence[Outline]) ->
                 raise InputError(f"{refusal}: its {key} is {theirs}, not {shown(value)}")
         if _silent(member) != _silent(first):
             raise InputError(f"{refusal}: only one states zero noise, which no weights can express")
-        by_scan.setdefault(tuple(outline.identity["scan"]), []).append(number)
-    for numbers in (numbers for numbers in by_scan.values() if len(numbers) > 1):
-        seen: dict[str, Member] = {}
-        for member in (members[number] for number in numbers):
-            middle = member.samples // 2
-            sample = member.read(middle, min(middle + COMPARED_SAMPLES, member.samples))[0]
-            twin = seen.setdefault(digest(sample.tobytes()), member)
-            if twin is not member and sample.any():
-                raise InputError(
-                    f"{member.name} holds the same timelines as {twin.name}, whose noise would "
-                    "then count as independent"
-                )
+    require_no_overlap(members, outlines)

@@ -39,6 +39,8 @@ class Member:
     read: Callable[[int, int], tuple[NDArray, NDArray | None]]
     #: Reads the external maps that came with it.
     external: Callable[[], tuple[ExternalMap, ...]]
+    #: As its source gives it, whatever `noise` has become.
+    stated_noise: NoiseModel | None
     #: What the cleaning found, or None if the timelines have not been searched.
     repairs: tuple[ScanRepair, ...] | None = None
 
@@ -56,15 +58,31 @@ class Member:
 
             parts = _parts_of(source.acquisition)
             return cls(
-                name, tod, shape, source.noise, source.seed, parts, read, lambda: source.external
+                name,
+                tod,
+                shape,
+                source.noise,
+                source.seed,
+                parts,
+                read,
+                lambda: source.external,
+                source.noise,
             )
         if isinstance(source, StoredObservation):
             path, whole = os.fspath(source.path), source.acquisition
             about = whole.tod_shape, source.noise, source.seed
-            return cls(path, path, *about, _parts_of(whole), source.read, lambda: source.external)
+            return cls(
+                path,
+                path,
+                *about,
+                _parts_of(whole),
+                source.read,
+                lambda: source.external,
+                source.noise,
+            )
         file, path = ObservationFile(source), os.fspath(source)
         about = file.tod_shape, file.noise, file.seed
-        return cls(path, path, *about, file.acquisition, file.read, file.external)
+        return cls(path, path, *about, file.acquisition, file.read, file.external, file.noise)
 
     @property
     def in_memory(self) -> bool:
@@ -96,7 +114,16 @@ class Outline(NamedTuple):
     scan_starts: NDArray
     plate_angles: NDArray  # those that it takes, in whole degrees below 90
     plate_range: tuple[float, float]
-    begins: tuple[str, float]  # its date, and its first time in seconds after that
+    date: str
+    scan_times: NDArray  # of each scan's first sample, in seconds after the date
+    period: float
+
+    @property
+    def unix_times(self) -> NDArray:
+        """Of each scan's first sample."""
+        from astropy.time import Time
+
+        return Time(self.date).unix + self.scan_times
 
     @classmethod
     def of(cls, member: Member) -> "Outline":
@@ -107,13 +134,14 @@ class Outline(NamedTuple):
             acquisition = member.acquisition(start, stop)
             pointing = acquisition.pointing
             if not start:
-                begins = pointing.start, float(pointing.time[0])
+                times = [pointing.time[0]]
             starts += [start + place for place in pointing.scan_starts[1:]]
+            times += list(pointing.time[pointing.scan_starts[1:]])
             plate = pointing.angle_hwp
             angles |= set((np.unique(plate.round()) % 90).tolist())
             low, high = min(low, plate.min()), max(high, plate.max())
             rotations = pointing.galactic_to_instrument.reshape(-1, 9)
-            columns = np.c_[rotations, plate, pointing.time - begins[1]]
+            columns = np.c_[rotations, plate, pointing.time - times[0]]
             weights = scrambled(np.arange(start, stop)) / 2.0**64 - 0.5
             sketch += (columns * weights[:, None]).sum(0)
         settings, bands = acquisition.settings, acquisition.map_bands()
@@ -132,7 +160,9 @@ class Outline(NamedTuple):
             scan_starts=np.array(starts),
             plate_angles=np.array(sorted(angles)),
             plate_range=(float(low), float(high)),
-            begins=begins,
+            date=pointing.start,
+            scan_times=np.array(times),
+            period=pointing.period,
         )
 
 

@@ -26,10 +26,7 @@ def _elapsed(dataset: Dataset) -> Mask:
     counts = np.array([member.samples for member in dataset.members])
     order = np.zeros(1, int)
     if len(dataset) > 1:
-        from astropy.time import Time
-
-        begins = (outline.begins for outline in dataset.outlines)
-        order = np.argsort([Time(date).unix + time for date, time in begins], kind="stable")
+        order = np.argsort([x.unix_times[0] for x in dataset.outlines], kind="stable")
     earlier = np.empty_like(counts)
     earlier[order] = counts[order].cumsum() - counts[order]
     return lambda x: (earlier[x.member] + np.arange(x.span.first, x.span.stop)) / counts.sum()
