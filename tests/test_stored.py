@@ -26,6 +26,15 @@ def test_an_observation_a_network_and_maps():
     assert np.nanmax(np.abs(stored - maps.sky) / maps.sigma) < 0.3
 
 
+def test_an_observation_with_absent_rows():
+    """Its timelines are stored without rows 7 and 8, and row 15 had no azimuth."""
+    observation = qubicml.read_observation(STORED / "absent_rows_v1.h5")
+    assert observation.acquisition.pointing.scan_starts == [0]
+    assert np.flatnonzero(~observation.valid[0, 0]).tolist() == [7, 8, 15]
+    expected = 1e-18 * np.arange(1, 25) * observation.valid[0, 0]
+    np.testing.assert_allclose(observation.tod[0, 0], expected, rtol=1e-6)
+
+
 def test_networks_of_version_2():
     observation = qubicml.read_observation(STORED / "observation_v1.h5")
     one = qubicml.load_network(STORED / "network_v2.h5").reconstruct(observation)

@@ -76,10 +76,13 @@ def timelines(overview: Overview, shown: dict[tuple[int, int], str]) -> Figure:
         top.set(title=kind, ylabel="detector" + ", plane after plane" * (len(ranges) > 1))
         numbers = np.linspace(0, samples, overview.bins, endpoint=False).repeat(2)
         for axis, (place, label) in zip(axes, shown.items(), strict=True):
-            axis.plot(numbers, 1e15 * ranges[place].ravel(), linewidth=0.5)
-            axis.set_ylabel("fW")
-            left_out = ": left out" * bool(np.isnan(ranges[place]).all())
-            axis.set_title(label + left_out, loc="left", fontsize="medium", pad=2)
+            axis.set_title(label, loc="left", fontsize="medium", pad=2)
+            if np.isnan(ranges[place]).all():
+                axis.set(yticks=[], facecolor="0.93")
+                axis.text(0.5, 0.5, "left out", ha="center", va="center", transform=axis.transAxes)
+            else:
+                axis.plot(numbers, 1e15 * ranges[place].ravel(), linewidth=0.5)
+                axis.set_ylabel("fW")
     for axis in grid[-1]:
         axis.set_xlabel("sample")
     figure.colorbar(image, ax=grid[0], label="in units of the cleaned scatter", pad=0.01)
