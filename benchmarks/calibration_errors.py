@@ -19,8 +19,6 @@ from qubicml.instrument.calibration_files import load_hardware
 SETTINGS = qubicml.Settings(
     sky={"nside": 16, "projection": "bilinear"},
     scan={"period_s": 0.0064, "pointings": 600, "seed": 1},
-    # The cleaning would take the deep timelines' misfit for offsets, and give up the zero level.
-    cleaning={"enabled": False},
 )
 DETECTOR_STEP, DEEPER = 31, 400
 TRUTH = {

@@ -91,7 +91,7 @@ from .diagnosis.page import (
     inspect as inspect,
     write_inspection as write_inspection,
 )
-from .diagnosis.search import Diagnosis as Diagnosis, diagnose as diagnose
+from .diagnosis.search import diagnose as diagnose
 from .errors import InputError as InputError
 from .files.components_file import write_components as write_components
 from .files.errors_file import write_errors as write_errors
@@ -136,6 +136,7 @@ from .mapmaking.equations import map_equations as map_equations
 from .mapmaking.goodness import ChiSquared as ChiSquared
 from .mapmaking.map_maker import MapMaker as MapMaker
 from .mapmaking.maps import Maps as Maps, Split as Split, rms_error as rms_error
+from .mapmaking.mistakes.search import Diagnosis as Diagnosis
 from .mapmaking.model_trials import model_for_timelines as model_for_timelines
 from .mapmaking.network import Network as Network
 from .mapmaking.outside import prior_outside_patch as prior_outside_patch

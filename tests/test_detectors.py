@@ -78,6 +78,7 @@ def scale(row, factor):
 TIME, NORMAL = np.arange(400), np.random.default_rng(0).standard_normal((124, 400))
 FAULTS = {
     "offsets": (add(1000 * NORMAL[:, :1]), "zero level of I is lost"),
+    "huge offsets": (add(1e5 * NORMAL[:, :1]), "zero level of I is lost"),
     "drifts": (add(100 * np.sin(TIME / 50 + 9 * NORMAL[:, :1])), "drifts to degree"),
     "glitch": (in_row(7, 1e5 * (TIME == 150)), "glitches: 1"),
     "jump": (in_row(7, 1e4 * (TIME > 150)), "jumps: 1"),
@@ -94,7 +95,8 @@ def test_each_fault_gives_the_clean_map_and_is_named(sound, name):
     before = faulty.tod.copy()
     maps = qubicml.reconstruct(faulty)
     assert maps.status is qubicml.Status.CONVERGED and words in str(maps.cuts)
-    assert maps.cuts.zero_level_lost == (name in ("offsets", "drifts"),)
+    assert maps.cuts.zero_level_lost == (name.endswith(("offsets", "drifts")),)
+    assert float(maps.chi_squared) == pytest.approx(1, abs=0.03)
     # What is marginalised takes some of the large scales in I, and their noise, with it.
     assert (distance(maps, clean.sky[0]) < [0.6, 0.25]).all() and maps.cuts.share < 0.01
     np.testing.assert_array_equal(faulty.tod, before)
@@ -122,10 +124,44 @@ def test_a_wrong_model_is_not_cleaned_away(sound, spoil):
     assert maps.status is qubicml.Status.MISFIT and not maps.cuts
 
 
+def test_unstated_drifts_on_random_pointings_are_weighted():
+    drifting = observed(job(noise={"knee_hz": 0.2, "slope": 1.5}))
+    maps = qubicml.reconstruct(replace(drifting, noise=drifting.noise.white()))
+    assert maps.status is qubicml.Status.CONVERGED and "weighted by the noise" in str(maps.cuts)
+
+
 def test_a_wrong_time_constant_on_sweeps_is_not_taken_for_drifts():
     slow = observed(job(8, SWEEPS, instrument={"tau_s": 0.3}))
     claimed = replace(slow, acquisition=slow.acquisition.with_constants(tau=0.01))
     assert qubicml.reconstruct(claimed).status is qubicml.Status.MISFIT
+
+
+@pytest.mark.parametrize(("tau", "scatter"), [(0.016, 0.1), (0.05, 0)])
+def test_a_miscalibration_that_the_lag_makes_red_is_not_taken_for_drifts(tau, scatter):
+    nominal = job(scan={"pointings": 200, "period_s": 0.0064}, noise={"years": 3000})
+    true = nominal.with_constants(tau=tau, gain=1 + scatter * NORMAL[:, 0])
+    maps = qubicml.reconstruct(replace(observed(true), acquisition=nominal))
+    assert maps.status is qubicml.Status.MISFIT and not maps.cuts
+
+
+@pytest.mark.parametrize(
+    ("blind", "estimate"), [(False, False), pytest.param(True, True, marks=pytest.mark.slow)]
+)
+def test_a_fit_cleans_its_timelines_and_keeps_the_gains_that_it_measures(blind, estimate):
+    scan, gains = {"pointings": 400, "period_s": 0.0064}, 1 + 0.1 * NORMAL[:, 0]
+    gains[3] = 1.6
+    faults = {"offset": 1000, "drift": 100, "glitches": 0.2, "jumps": 0.1, "noisy": 0.001}
+    true = job(scan=scan, faults=faults).with_constants(tau=0.014, gain=gains)
+    nominal = job(scan=scan, noise={"estimate": estimate})
+    observation = qubicml.Observation.from_timelines(nominal, observed(true).tod)
+    sky = None if blind else random_sky(nominal)
+    fit = qubicml.calibrate(observation, ["tau", "gain:detector"], sky, presmoothed=True)
+    (noisy,) = np.flatnonzero(Faults(true, 1).broken["noisy"])
+    assert fit.cuts.detectors == {"noisy": [(0, 0, noisy)]} and not fit.warnings
+    assert fit["tau"].value == pytest.approx(0.014, abs=4 * fit["tau"].sigma)
+    found, sigma = fit["gain"].value, fit["gain"].sigma
+    expected = gains * (np.nanmean(found / gains) if blind else 1)
+    assert np.nanstd((found - expected) / sigma) == pytest.approx(1, abs=0.25)
 
 
 def test_sweeps_with_every_fault_and_no_stated_noise():

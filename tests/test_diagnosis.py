@@ -1,6 +1,7 @@
 """A misfit's cause is named."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,8 +15,8 @@ RANDOM = {"pointings": 300}
 SWEEP = {"kind": "sweep", "period_s": 0.0064, "duration_h": 6e-4, "azimuth_speed_deg_s": 20}
 
 
-def acquisition_of(scan=RANDOM, **instrument):
-    sections = {"sky": {"nside": 16}, "noise": {"years": 30}}
+def acquisition_of(scan=RANDOM, noise=None, **instrument):
+    sections = {"sky": {"nside": 16}, "noise": {"years": 30} | (noise or {})}
     return make_acquisition(8, instrument={"config": "FI"} | instrument, scan=scan, **sections)
 
 
@@ -97,3 +98,41 @@ def test_the_commands_name_the_cause_in_the_file_that_fails(true, tod, tmp_path,
     result = CliRunner().invoke(app, [command, *paths[:2], "-o", paths[2]], catch_exceptions=False)
     assert result.exit_code == 3
     assert f"1 sample late against the pointing (on a part of {paths[1]}" in result.stderr
+
+
+def maps_with_estimated_noise(tod, scan=RANDOM):
+    acquisition = acquisition_of(scan, {"estimate": True})
+    return qubicml.reconstruct(qubicml.Observation.from_timelines(acquisition, tod))
+
+
+GAINS = np.random.default_rng(0).normal(1, 0.1, (124, 1))
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda x: np.roll(x, 1, -1), "1 sample late"),
+        slow(lambda x: x[0].T.ravel(), "transposed"),
+        slow(lambda x: np.roll(x, 100, -1), "check that the pointing belongs"),
+        slow(lambda x: x * GAINS, "gains differ"),
+        slow(lambda x: timelines_of(acquisition_of(frequency_ghz=220)), "220 GHz band"),
+    ],
+)
+def test_an_estimated_noise_does_not_hide_a_mistake(tod, spoil, words):
+    maps = maps_with_estimated_noise(spoil(tod))
+    assert not maps.chi_squared.misfits
+    assert maps.status is qubicml.Status.MISFIT and words in maps.failure
+
+
+@pytest.mark.slow
+def test_an_estimated_noise_does_not_hide_the_time_constant():
+    maps = maps_with_estimated_noise(timelines_of(acquisition_of(SWEEP, tau_s=0.03)), SWEEP)
+    assert maps.status is qubicml.Status.MISFIT and maps.mistake.cause == "time constant"
+
+
+@pytest.mark.slow
+def test_drifts_and_an_empty_sky_are_no_mistakes():
+    acquisition = acquisition_of(noise={"knee_hz": 0.05, "common_knee_hz": 0.05})
+    noise = qubicml.NoiseModel.of(acquisition).draw(acquisition, 1)
+    assert maps_with_estimated_noise(noise).status is qubicml.Status.CONVERGED

@@ -14,6 +14,7 @@ from qubicml.cli.common import (
     NOT_CONVERGED,
     EstimateNoise,
     Memory,
+    NoCleaning,
     ObservationFiles,
     Presmoothed,
     read_skies,
@@ -78,6 +79,7 @@ def calibrate(
     ] = None,
     corner_plot: Annotated[Path | None, Option(help="Draw the shared values here.")] = None,
     detector_plot: Annotated[Path | None, Option(help="Draw the focal plane here.")] = None,
+    no_cleaning: NoCleaning = False,
     unit: Unit = None,
     memory: Memory = None,
     device: Device = "cpu",
@@ -98,7 +100,7 @@ def calibrate(
     with stages(4) as stage:
         stage("reading")
         qubicml.set_device(device)
-        dataset = qubicml.Dataset(observation_files, memory)
+        dataset = qubicml.Dataset(observation_files, memory, clean=False if no_cleaning else None)
         skies = read_skies(sky, dataset.acquisition, unit) if sky else None
         stage("fitting")
         calibration = Calibration(

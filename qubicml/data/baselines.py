@@ -68,10 +68,18 @@ class Spectrum(NamedTuple):
 
 
 def needed_templates(
-    most: Templates, basis: NDArray, grams: NDArray, products: NDArray, red: Spectrum | None
+    most: Templates,
+    basis: NDArray,
+    grams: NDArray,
+    products: NDArray,
+    red: Spectrum | None,
+    from_model: NDArray,
+    margin: float,
 ) -> Templates:
     """The fewest that leave only noise, given each row's TᵀM T and TᵀM r with r in units of σ.
 
+    `from_model` is the same product for an error in the model, which is no reason for a template.
+    All but the offset must hold a further `margin` times the detectors' white noise.
     Where drift and sweep-synchronous signal can stand for each other, the cheaper is taken.
     """
     if not len(products):
@@ -81,8 +89,10 @@ def needed_templates(
         """How many of the columns `tried` add more than noise to those before them."""
         order = np.r_[kept, tried].astype(int)
         factors = np.linalg.cholesky(ridged(grams[:, order][:, :, order]))
-        power = np.square(np.linalg.solve(factors, products[:, order, None])).mean(0)[:, 0]
-        allowed, scatter = WHITE_MARGIN, 2 / len(products)
+        both = np.stack([products[:, order], from_model[:, order]], -1)
+        power, mimicked = np.square(np.linalg.solve(factors, both)).mean(0).T
+        allowed = WHITE_MARGIN * np.where(order, margin, 1) + RED_MARGIN * mimicked
+        scatter = 2 / len(products)
         if red is not None:
             shapes = np.abs(np.fft.rfft(np.linalg.qr(basis[:, order])[0], axis=0)) ** 2
             shapes /= shapes.sum(0)

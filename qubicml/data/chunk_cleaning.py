@@ -1,6 +1,7 @@
 """A chunk's repairs and noise, from what a map leaves of its timelines."""
 
 from dataclasses import replace
+from enum import IntEnum
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -22,13 +23,30 @@ LEAK = 1e-4  # the share of the common mode's power that errors in its couplings
 MODES_PER_TEMPLATE = 0.6
 # A sky is taken to change at every sample if its white level is above this share of its RMS.
 ROUGH_SKY = 0.5
+# A residual follows the sky from this squared correlation, at one of so many lags.
+FOLLOWED, LAGS = 0.01, 4
+# The factor on the power that a template other than the offset needs, in the rough stage.
+ROUGH_MARGIN = 30.0
+
+
+class Stage(IntEnum):
+    """Of the rounds in which searches and maps take turns.
+
+    Before the `FINAL` stage the repairs serve only the next map, and may overrule a stated noise.
+    The `ROUGH` stage drops all templates that are not plainly needed: one that a poor map called
+    for leaves the next map noisier in its own mode, and so would go on calling for itself.
+    """
+
+    FIRST = 0
+    ROUGH = 1
+    FINAL = 2
 
 
 class ChunkCleaning:
     """Finds `repairs` for each scan, and `noise`, which is the `stated` model if there is one.
 
     `signals` are in the chunk's shape, and `absorbed` is by how much their map has lowered the
-    residual's noise. Repairs that are not `final` may overrule a stated noise, for a better map.
+    residual's noise.
     """
 
     def __init__(
@@ -37,13 +55,14 @@ class ChunkCleaning:
         signals: Signals,
         stated: NoiseModel | None,
         absorbed: float,
-        final: bool,
+        stage: Stage,
     ) -> None:
         self.acquisition, self.shape = chunk.geometry.bare(), chunk.tod_shape
         self.absorbed, self.scans = absorbed, scans_of(chunk)
+        self.margin = ROUGH_MARGIN if stage is Stage.ROUGH else 1.0
         self.searches = self._search(chunk, signals, stated)
         noise, levels, templates = (
-            self._as_stated(stated, signals, final) if stated else self._estimate()
+            self._as_stated(stated, signals, stage is Stage.FINAL) if stated else self._estimate()
         )
         self.noise, self.repairs = stated or noise, []
         for scan, search, own, level in zip(
@@ -53,6 +72,7 @@ class ChunkCleaning:
             start, stop = (chunk.span.first + x for x in (scan.start, scan.stop))
             cuts = search.cuts(steps, chunk.member, start, self.shape[1])
             amplitudes = amplitudes.reshape(*self.shape[:2], len(own))
+            amplitudes[..., :1] += signals.zero_level
             model = replace(noise, sigma=noise.sigma * level)
             self.repairs.append(ScanRepair(start, stop, cuts, own, amplitudes, model, search.level))
 
@@ -71,7 +91,7 @@ class ChunkCleaning:
             ScanSearch(
                 rows(tod, scan),
                 rows(valid, scan),
-                Signals(*(rows(values, scan) for values in signals)),
+                Signals(*(rows(values, scan) for values in signals[:3])),
                 azimuth[scan],
                 None if stated is None else stated.sigma.ravel(),
             )
@@ -81,19 +101,37 @@ class ChunkCleaning:
     def _as_stated(
         self, stated: NoiseModel, signals: Signals, final: bool
     ) -> tuple[NoiseModel, NDArray, list[Templates]]:
-        levels = np.ones(len(self.scans))
-        templates = self._templates(stated, levels)
-        pairs = list(zip(templates, (search.most for search in self.searches), strict=True))
-        if not final and any(len(ours) > len(most) / 3 for ours, most in pairs):
-            # This may be a poor map's error. So many templates would keep the next map poor too,
-            # whereas 1/f weights leave it every mode.
+        levels, rough = np.ones(len(self.scans)), _is_rough(signals.whole)
+        plain, most = self._templates(stated, levels), [x.most for x in self.searches]
+        if not (final or rough) and any(
+            len(a) > len(b) / 3 for a, b in zip(plain, most, strict=True)
+        ):
+            # On sweeps this may be a poor map's error. So many templates would keep the next map
+            # poor too, whereas 1/f weights leave it every mode.
             return self._estimate()
-        drifting = any(ours.in_time >= most.in_time - 1 > 3 for ours, most in pairs)
-        if drifting and _is_rough(signals.whole):
-            # An error in the model would be as rough as the sky, so 1/f noise cannot hide one.
+        templates = self._templates(stated, levels, beyond_model=True)
+        drifting = any(
+            ours.in_time > limit.in_time / 2 and every.in_time >= limit.in_time - 1 > 3
+            for ours, every, limit in zip(templates, plain, most, strict=True)
+        )
+        if drifting and rough and not self._follows(signals.deep):
+            # Any other error in the model would be as rough as the sky, and these are far redder.
             found, _, templates = self._estimate()
             return found.with_white_level(stated.sigma), levels, templates
         return stated, levels, templates
+
+    def _follows(self, signal: NDArray) -> bool:
+        """Whether the residual follows the signal at some small lag, as under a wrong τ."""
+        scan, search = max(
+            zip(self.scans, self.searches, strict=True), key=lambda x: len(x[1].basis)
+        )
+        sky = signal.reshape(-1, self.shape[-1])[:, scan].astype(float)
+        sky, rest = sky - sky.mean(-1, keepdims=True), search.fit(search.most)[0]
+        samples = len(search.basis)
+        overlaps = [np.einsum("rt,rt", rest[:, x:], sky[:, : samples - x]) for x in range(LAGS)]
+        # A common mode is one draw for all detectors, so chance goes by the samples alone.
+        least = (FOLLOWED + 16 / samples) * np.vdot(rest, rest) * np.vdot(sky, sky)
+        return bool(np.square(overlaps).max() > least)
 
     def _estimate(self) -> tuple[NoiseModel, NDArray, list[Templates]]:
         """1/f noise is measured first, on what no template reaches, and is left to the weights."""
@@ -109,7 +147,9 @@ class ChunkCleaning:
         """However strong, the common mode cannot hide baselines that differ between detectors."""
         red = _spectrum(noise, len(search.basis), self.acquisition.pointing.period)
         own = search.less_common_mode(noise).templates_under(
-            np.maximum(noise.sigma.ravel(), search.sigma), red._replace(common=LEAK * red.common)
+            np.maximum(noise.sigma.ravel(), search.sigma),
+            red._replace(common=LEAK * red.common),
+            margin=self.margin,
         )
         in_time, in_azimuth = (
             max(shared.in_time, own.in_time),
@@ -117,12 +157,17 @@ class ChunkCleaning:
         )
         return replace(shared, in_time=in_time, in_azimuth=in_azimuth)
 
-    def _templates(self, noise: NoiseModel, levels: NDArray) -> list[Templates]:
+    def _templates(
+        self, noise: NoiseModel, levels: NDArray, beyond_model: bool = False
+    ) -> list[Templates]:
+        """With `beyond_model`, none for what looks like the sky seen through a wrong model."""
         period, found = self.acquisition.pointing.period, []
         for number, search in enumerate(self.searches):
             sigma = noise.sigma * levels[number]
             red = _spectrum(noise, len(search.basis), period) if noise.correlated else None
-            found.append(search.templates_under(np.maximum(sigma.ravel(), search.sigma), red))
+            error = search.model_error(sigma.ravel()) if beyond_model and red is None else 0
+            floored = np.maximum(sigma.ravel(), search.sigma)
+            found.append(search.templates_under(floored, red, error, self.margin))
         return found
 
     def _fit(self, templates: list[Templates]) -> tuple[NoiseModel, NDArray]:

@@ -40,7 +40,7 @@ class Member:
     #: Reads the external maps that came with it.
     external: Callable[[], tuple[ExternalMap, ...]]
     #: As its source gives it, whatever `noise` has become.
-    stated_noise: NoiseModel | None
+    stated_noise: NoiseModel | None = None
     #: What the cleaning found, or None if the timelines have not been searched.
     repairs: tuple[ScanRepair, ...] | None = None
 

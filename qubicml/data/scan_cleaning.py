@@ -40,6 +40,8 @@ class Signals(NamedTuple):
     whole: NDArray
     deep: NDArray  # of the pixels that many samples see, about their median
     guard: NDArray | None  # how far a compact source may take each sample from `whole`
+    #: For each detector, the constant in `whole` that a map with templates will not hold.
+    zero_level: NDArray | float = 0.0
 
 
 class ScanSearch:
@@ -71,7 +73,15 @@ class ScanSearch:
         levels = medians(np.abs(rest[every]), self.valid[every], 0.75) / 1.15
         #: The typical row's RMS.
         self.level = float(np.median(levels[levels > 0])) if levels.any() else 0.0
-        broken = self._mostly_lost(valid) | self._unlike_the_others(rest, levels, signals.deep)
+        sky = signals.deep.astype(float) * self.valid
+        products = (sky @ self.basis)[..., None]
+        self._sky_amplitudes = np.linalg.solve(ridged(self.grams), products)
+        absorbed = (products * self._sky_amplitudes).sum((1, 2))
+        # Each row's sums of squares beyond the templates, for the sky and for the residual.
+        self._strength = (np.einsum("rt,rt->r", sky, sky) * (1 + 1e-9) - absorbed).clip(1e-300)
+        self._power = np.einsum("rt,rt->r", rest, rest)
+        gain = np.einsum("rt,rt->r", rest, sky) / self._strength
+        broken = self._mostly_lost(valid) | self._unlike_the_others(gain, levels)
         self.events = [x for x in self.events if x.row not in broken]
         self.events += [Event(row, 0, tod.shape[-1], cause) for row, cause in broken.items()]
         self.valid[list(broken)], self.grams[list(broken)] = False, 0
@@ -175,20 +185,18 @@ class ScanSearch:
             if kept[row] < 1 - MOST_CUT_SHARE
         }
 
-    def _unlike_the_others(self, rest: NDArray, level: NDArray, deep: NDArray) -> dict[int, Cause]:
-        """The rows whose gain or noise is far from the typical one's."""
+    def _unlike_the_others(self, gain: NDArray, level: NDArray) -> dict[int, Cause]:
+        """The rows whose gain or noise is far from the typical one's.
+
+        `gain` is each one's relative error, on the part of the sky that the templates leave.
+        """
         freedom = np.count_nonzero(self.valid, -1) - len(self.most)
         judged, freedom = freedom > len(self.most), freedom.clip(1)
         if judged.sum() < 3:
             return {}
-        # The gain is measured on the part of the sky that the templates leave.
-        sky = deep.astype(float) * self.valid
-        products = (sky @ self.basis)[..., None]
-        absorbed = (products * np.linalg.solve(ridged(self.grams), products)).sum((1, 2))
-        strength = (np.einsum("rt,rt->r", sky, sky) * (1 + 1e-9) - absorbed).clip(1e-300)
-        gain, power = np.einsum("rt,rt->r", rest, sky) / strength, np.einsum("rt,rt->r", rest, rest)
+        strength, power = self._strength, self._power
         noise = self._floored(np.sqrt((power - gain**2 * strength).clip(1e-300) / freedom))
-        gain -= np.median(gain[judged])
+        gain = gain - np.median(gain[judged])
         pulls = np.abs(gain) * np.sqrt(strength) / noise
         chance = max(1.48 * np.median(pulls[judged]), 1)
         wrong = judged & (np.abs(gain) > WRONG_GAIN) & (pulls > SIGNIFICANT * chance)
@@ -199,7 +207,9 @@ class ScanSearch:
             typical = max(np.median((level / self.stated)[judged]), 1)
             # A poor map's error is uneven among the detectors, and calls for the wider margin.
             limit = (NOISY_STATED if typical < FITTING else NOISY_ESTIMATED) * typical * self.stated
-        broken = dict.fromkeys(np.flatnonzero(judged & (level > limit)).tolist(), Cause.NOISY)
+        loud = judged & (level > limit)
+        wrong |= loud & (gain**2 * strength > power / 2)
+        broken = dict.fromkeys(np.flatnonzero(loud).tolist(), Cause.NOISY)
         for row in np.flatnonzero(wrong).tolist():
             broken[row] = Cause.INVERTED if gain[row] < -1 - WRONG_GAIN else Cause.MISCALIBRATED
         return broken
@@ -215,12 +225,31 @@ class ScanSearch:
             grams[row] -= shared.T @ shared
         return grams
 
-    def templates_under(self, sigma: NDArray, red: Spectrum | None) -> Templates:
-        """Those that noise of these white levels and this spectrum cannot account for."""
+    def model_error(self, sigma: NDArray) -> float:
+        """The error, as a fraction of the sky's signal, that would leave as much as no template
+        explains. It is zero if noise of these white levels could leave that.
+        """
+        rows = self.valid.any(-1) & (sigma > 0)
+        freedom = (np.count_nonzero(self.valid[rows], -1) - len(self.most)).clip(1).sum()
+        power, strength = (
+            (x[rows] / sigma[rows] ** 2).sum() for x in (self._power, self._strength)
+        )
+        fits = power <= FITTING * freedom or not strength > 1
+        return 0.0 if fits else float((power - freedom) / strength) ** 0.5
+
+    def templates_under(
+        self, sigma: NDArray, red: Spectrum | None, model_error: float = 0.0, margin: float = 1.0
+    ) -> Templates:
+        """Those that noise of these white levels and this spectrum cannot account for, nor an
+        error that is so large a fraction of the sky's signal. For `margin`, see `needed_templates`.
+        """
         rows = self.valid.any(-1) & (sigma > 0)
         grams = self._free_grams[rows]
-        products = (grams @ self._amplitudes[rows, :, None])[..., 0] / sigma[rows, None]
-        return needed_templates(self.most, self.basis, grams, products, red)
+        products, from_model = (
+            (grams @ amplitudes[rows])[..., 0] / sigma[rows, None]
+            for amplitudes in (self._amplitudes[..., None], model_error * self._sky_amplitudes)
+        )
+        return needed_templates(self.most, self.basis, grams, products, red, from_model, margin)
 
     def less_common_mode(self, noise: NoiseModel) -> "ScanSearch":
         """With only the part of its baselines that the common mode cannot stand for."""

@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from inverses.fitting.chain import is_bilinear
 from inverses.fitting.descent import Descent, Progress, descend
 from inverses.fitting.fisher import ROUGH, FisherMatrix, measure_fisher
-from inverses.fitting.jacobian import as_rows, row_products
 from inverses.fitting.layout import Layout
-from inverses.fitting.model import Explained
 from inverses.fitting.problem import Point, Problem
 from operators.core.base import Operator
 from operators.core.checks import require_linear
@@ -23,10 +21,19 @@ from qubicml.data.dataset import Dataset
 from qubicml.data.noise import NoiseModel
 from qubicml.errors import InputError
 from qubicml.fitting.campaign import Campaign, KnownSky
+from qubicml.fitting.cleaning import FitCleaning, shows_faults
 from qubicml.fitting.parameters import Wanted, detectors_of, layout_for
-from qubicml.fitting.residuals import Reader, is_known, noise_shown, pieces, write_pieces
+from qubicml.fitting.residuals import (
+    Reader,
+    chi_squared_by_detector,
+    is_known,
+    noise_shown,
+    pieces,
+    write_pieces,
+)
 from qubicml.fitting.result import BILINEAR_CHAIN, Fit, with_bilinear
 from qubicml.fitting.verdict import Verdict
+from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.equations import Chain
 from qubicml.mapmaking.map_maker import Sources
 from qubicml.memory import BATCH_BYTES
@@ -51,6 +58,8 @@ def calibrate(
     progress: Progress | None = None,
 ) -> Fit:
     """Minimise Σ (d − H(θ) s)ᵀ W (d − H(θ) s) and the priors over the parameters θ.
+
+    The timelines are cleaned under the fitted instrument, if their dataset `cleans`.
 
     Args:
         observation: one, or a `Dataset` or a list of several. Under MPI, call it on all ranks.
@@ -118,12 +127,30 @@ class Calibration:
         tolerance = NEAR * len(point.vector)
         return descend(point, measure_fisher(point, ROUGH), tolerance, self._progress).point
 
-    def _minimise(self, estimate_noise: bool) -> tuple[Descent, FisherMatrix]:
-        size, vector = len(self._layout), self._layout.start
-        stated = [None if estimate_noise and is_known(x) else x for x in self._dataset.noise]
+    def _rough_fit(self, dataset: Dataset, vector: NDArray) -> tuple[Point, Point]:
+        start = self._start(dataset, vector)
+        return start, self._approach(start)
+
+    def _near_minimum(self, estimate_noise: bool) -> Point:
+        """It leaves the dataset with its noise, and with repairs if the residual calls for them."""
+        given, vector = self._dataset, self._layout.start
+        stated = [None if estimate_noise and is_known(x) else x for x in given.noise]
         if not all(map(is_known, stated)):
             vector = self._estimate_noise(stated)
-        point = self._approach(self._start(self._dataset, vector))
+        start, point = self._rough_fit(self._dataset, vector)
+        if not (given.cleans and given.noisy and None in given.repairs and shows_faults(point)):
+            return point
+        if vector is not self._layout.start:  # the faults may have led the noise's own fit astray
+            start = self._start(self._dataset, self._layout.start)
+        cleaning = FitCleaning(self._campaign, self._sky, self._rough_fit, start, point)
+        repaired = cleaning.cleaned(given.with_noise(stated))
+        if not any(repaired.repairs):
+            return point
+        self._dataset = repaired
+        return self._rough_fit(repaired, cleaning.vector)[1]
+
+    def _minimise(self, estimate_noise: bool) -> tuple[Descent, FisherMatrix]:
+        size, point = len(self._layout), self._near_minimum(estimate_noise)
         for _ in range(ROUNDS):
             point = self._with_room(point)
             fisher = measure_fisher(point)
@@ -163,7 +190,7 @@ class Calibration:
         verdict, by_detector, residuals = Verdict(point, fisher), np.zeros(0), None
         if not self._campaign.stranger:
             zeros = np.zeros((2, np.prod(detectors_of(self._campaign.reference))))
-            chi_squared, counts = point.chunks.sum(_by_detector, zeros)
+            chi_squared, counts = point.chunks.sum(chi_squared_by_detector, zeros)
             by_detector = chi_squared / counts.clip(1)
         if len(dataset) == 1 and dataset.members[0].in_memory:
             parts = [values for _, values, _ in pieces(dataset, 0, _residuals(point))]
@@ -180,6 +207,7 @@ class Calibration:
             degrees_of_freedom=point.problem.freedom - len(self._layout) + fisher.null.shape[1],
             detector_chi_squared=by_detector,
             residuals=residuals,
+            cuts=Cuts.without_map(dataset) if any(dataset.repairs) else Cuts(),
         )
 
     @torch.no_grad()
@@ -219,10 +247,3 @@ def _room_needed(dataset: Dataset, layout: Layout, blind: bool) -> int:
 
 def _residuals(point: Point) -> Reader:
     return lambda number: point.chunks.makers[number]().residual.numpy()
-
-
-def _by_detector(chunk: Explained) -> NDArray:
-    """Each detector's χ², and its samples that have weight."""
-    chi_squared = row_products(as_rows([chunk.residual]), as_rows([chunk.weighted_residual]))
-    counts = chunk.measured.weights.valid_by_detector()  # type: ignore[operator]
-    return np.array([chi_squared.ravel(), np.ravel(counts)])

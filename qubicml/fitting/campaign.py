@@ -86,15 +86,19 @@ class Campaign:
         """The name of an observation whose detectors are not the first one's, if there is one."""
         return next((x.name for x in self._facts if x.detectors != self._facts[0].detectors), None)
 
+    def for_each_detector(self, layout: Layout) -> list[str]:
+        """The names of the parameters that have a value for each."""
+        planes, detectors = detectors_of(self.reference)
+        sizes = {name: places.size for name, places in layout.places.items()}
+        return [name for name, size in sizes.items() if size > planes and size % detectors == 0]
+
     def require_same_detectors(self, layout: Layout) -> None:
         """If any parameter has a value for each."""
-        planes, detectors = detectors_of(self.reference)
-        for name, places in layout.places.items():
-            if self.stranger and places.size > planes and places.size % detectors == 0:
-                raise InputError(
-                    f"{name} has a value for each detector, but {self.stranger} has other "
-                    f"detectors than {self._facts[0].name}"
-                )
+        if self.stranger and (names := self.for_each_detector(layout)):
+            raise InputError(
+                f"{names[0]} has a value for each detector, but {self.stranger} has other "
+                f"detectors than {self._facts[0].name}"
+            )
 
     def measured(self, dataset: Dataset, sky: "KnownSky | None") -> PerChunk[Measured]:
         """For the dataset that it was made for, or one derived from that."""

@@ -7,6 +7,8 @@ from os import PathLike
 import numpy as np
 from numpy.typing import NDArray
 
+from inverses.fitting.jacobian import as_rows, row_products
+from inverses.fitting.model import Explained
 from qubicml.data.chunk import Chunk
 from qubicml.data.dataset import Dataset
 from qubicml.data.hdf5 import flags_in
@@ -20,6 +22,13 @@ QUIETEST = 1e-5
 
 #: Timelines in W, for this rank's chunk of a given number.
 Reader = Callable[[int], NDArray]
+
+
+def chi_squared_by_detector(chunk: Explained) -> NDArray:
+    """Each detector's χ², and its samples that have weight."""
+    chi_squared = row_products(as_rows([chunk.residual]), as_rows([chunk.weighted_residual]))
+    counts = chunk.measured.weights.valid_by_detector()  # type: ignore[operator]
+    return np.array([chi_squared.ravel(), np.ravel(counts)])
 
 
 def is_known(noise: NoiseModel | None) -> bool:

@@ -17,10 +17,10 @@ from qubicml.errors import InputError
 from qubicml.fitting.parameters import find, shaped
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.constants import instrument_constant, require_known, require_within
+from qubicml.mapmaking.cuts import Cuts
+from qubicml.mapmaking.goodness import allowed_chi_squared
 
 Target = TypeVar("Target")
-# A reduced χ² is bad if it exceeds one by this, and by five of its standard deviations.
-CHI_SQUARED_SLACK = 0.1
 BILINEAR_CHAIN = 'build the chain from settings with sky.projection = "bilinear"'
 
 
@@ -76,8 +76,8 @@ class Fit:
     """Index it by a parameter's name for its `Estimate`.
 
     `covariance` is over all the values in the order of `estimates`, with the degeneracies held
-    still. `residuals` are the timelines less the model in W, for one observation in memory;
-    a file does not keep them.
+    still. `residuals` are the timelines less the model in W, for one observation in memory,
+    and `cuts` is what the cleaning did to them. A file keeps neither.
     """
 
     estimates: dict[str, Estimate]
@@ -91,6 +91,7 @@ class Fit:
     degrees_of_freedom: int = 0
     detector_chi_squared: NDArray = field(default_factory=lambda: np.zeros(0))
     residuals: NDArray | None = None
+    cuts: Cuts = field(default_factory=Cuts)
 
     def __getitem__(self, name: str) -> Estimate:
         return self.estimates[name]
@@ -112,7 +113,7 @@ class Fit:
     @property
     def warnings(self) -> list[str]:
         """Reasons not to trust the numbers."""
-        allowed = 1 + CHI_SQUARED_SLACK + 5 * (2 / max(self.degrees_of_freedom, 1)) ** 0.5
+        allowed = allowed_chi_squared(self.degrees_of_freedom)
         rough = [name for name, estimate in self.estimates.items() if _rough(name, estimate).any()]
         checks = {
             "the fit did not converge": not self.converged,
@@ -185,7 +186,7 @@ class Fit:
                 f"χ² = {self.chi_squared:.7g} for {self.degrees_of_freedom} degrees of freedom, "
                 f"p = {self.p_value:.2g}"
             )
-        return "\n".join(lines + self.caveats)
+        return "\n".join(lines + str(self.cuts).splitlines() + self.caveats)
 
 
 def _or_else(applied: NDArray, own: NDArray) -> NDArray:

@@ -4,7 +4,7 @@ A gross fault spoils the first map, and so every detector's residual. Each round
 the timelines as they came, under the map that the last round's repairs gave, until nothing changes.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
@@ -19,26 +19,36 @@ from inverses.solvers.monopole import solve_about_monopole
 from inverses.solvers.stopping import Stopping
 from inverses.unmixing import UnbiasedUnmixing
 from qubicml.data.chunk import Chunk
-from qubicml.data.chunk_cleaning import ChunkCleaning
+from qubicml.data.chunk_cleaning import ChunkCleaning, Stage
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import Member, Source
 from qubicml.data.noise import NoiseModel
 from qubicml.data.noise_estimation import fit_noise, rough_noise
 from qubicml.data.observation import Observation
 from qubicml.data.repairs import ScanRepair
+from qubicml.data.scan_cleaning import Signals
 from qubicml.errors import InputError, reading
 from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.equations import Chain, chain_of, map_equations
 from qubicml.mapmaking.trial_skies import TrialSkies
 
 MOST_ROUNDS = 10
+ROUGH_ROUNDS = 7  # at most, after which every round is of the final stage
 ROUND_PASSES = 80  # the sky need not be converged to be taken out
+LEAST_FREEDOM = 1e-3
 SETTLED = 0.05  # the relative change in the repairs, or in the residual, that ends the rounds
 
 
 class FirstMap(NamedTuple):
     equations: MapEquations
     sky: Tensor
+
+
+class Explanation(NamedTuple):
+    """What a model gives for each chunk, and its degrees of freedom over its samples."""
+
+    signals: Callable[[Chunk], Signals]
+    freedom: float
 
 
 def estimate_noise(observation: Observation) -> NoiseModel:
@@ -58,10 +68,7 @@ def clean(sources: Dataset | Source | Iterable[Source]) -> tuple[Dataset, Cuts]:
     `samples.timelines()`, the mask of what is kept as `valid`, and its `noise`.
     """
     dataset = cleaned(Dataset.of(sources))
-    used = [np.zeros(member.tod_shape[:2], int) for member in dataset.members]
-    for chunk in dataset.chunks:
-        used[chunk.member] += np.count_nonzero(chunk.whole_mask, -1)
-    return dataset, Cuts.of(dataset, [dataset.ranks.total(counts) for counts in used], ())
+    return dataset, Cuts.without_map(dataset)
 
 
 @torch.no_grad()
@@ -71,26 +78,44 @@ def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None
     Its chunks then read the repaired timelines, and its weights leave out what is cut. `first` is
     a map of the dataset as it is, if there is one already.
     """
-    stated, count = dataset.noise, len(dataset)
-    if not dataset.noisy or (all(stated) and not dataset.cleans):
+    if not dataset.noisy or (all(dataset.noise) and not dataset.cleans):
         return dataset
-    # With no noise stated, a dataset is cut between its scans if it can be.
-    raw = dataset.with_noise([None] * count).with_repairs([None] * count)
-    current = raw.with_noise(_rough_noise(raw, stated))
-    for _ in range(MOST_ROUNDS):
-        equations, sky = first or _solve(current, chain)
-        if not all(stated) and equations.degrees_of_freedom < equations.valid_samples / 2:
+
+    def explain(current: Dataset) -> Explanation:
+        equations, sky = first if first and None in current.repairs else _solve(current, chain)
+        freedom = equations.degrees_of_freedom
+        if not all(dataset.noise) and freedom < equations.valid_samples / 2:
             raise InputError(
                 "the scan has too few samples for each pixel to estimate the noise from"
             )
         skies = TrialSkies(equations, sky, after_cuts=any(current.repairs))
-        examine = partial(_examined, raw, stated, chain, skies)
-        earlier, current, first = current, examine(final=False), None
-        if all(map(_settled, earlier.members, current.members)):
+        return Explanation(
+            lambda chunk: skies.signals(
+                chain_of(chunk, chain)[0] @ equations.chain_embedding, chunk
+            ),
+            freedom / equations.valid_samples,
+        )
+
+    return in_rounds(dataset, explain)
+
+
+def in_rounds(dataset: Dataset, explain: Callable[[Dataset], Explanation]) -> Dataset:
+    """`cleaned`, for any model that `explain` fits to the dataset with each round's repairs."""
+    stated, count, stage = dataset.noise, len(dataset), Stage.FIRST
+    # With no noise stated, a dataset is cut between its scans if it can be.
+    raw = dataset.with_noise([None] * count).with_repairs([None] * count)
+    current = raw.with_noise(_rough_noise(raw, stated))
+    for number in range(MOST_ROUNDS):
+        earlier, examine = current, partial(_examined, raw, stated, explain(current))
+        stage = Stage.FINAL if number >= ROUGH_ROUNDS else stage
+        current = examine(stage)
+        if stage is Stage.ROUGH and _settled(earlier, current):
+            stage = Stage.FINAL
+            current = examine(stage)
+        if _settled(earlier, current):
             break
-    pairs = zip(stated, current.repairs, strict=True)
-    overruled = any(known and any(x.noise for x in scans or ()) for known, scans in pairs)
-    return examine(final=True) if overruled else current
+        stage = max(stage, Stage.ROUGH)
+    return current
 
 
 def _solve(dataset: Dataset, chain: Chain) -> FirstMap:
@@ -118,20 +143,17 @@ def _rough_noise(raw: Dataset, stated: list[NoiseModel | None]) -> list[NoiseMod
 
 
 def _examined(
-    raw: Dataset, stated: list[NoiseModel | None], chain: Chain, skies: TrialSkies, final: bool
+    raw: Dataset, stated: list[NoiseModel | None], explanation: Explanation, stage: Stage
 ) -> Dataset:
-    """With the repairs and the noise that a map's residual calls for."""
-    equations, cleans = skies.equations, raw.cleans
-    absorbed = (equations.valid_samples / max(equations.degrees_of_freedom, 1)) ** 0.5
+    """With the repairs and the noise that a model's residual calls for."""
+    cleans, absorbed = raw.cleans, max(explanation.freedom, LEAST_FREEDOM) ** -0.5
 
     def examine(chunk: Chunk) -> tuple[NoiseModel, list[ScanRepair]]:
-        observe, known = chain_of(chunk, chain)[0] @ equations.chain_embedding, stated[chunk.member]
+        signals, known = explanation.signals(chunk), stated[chunk.member]
         if cleans:
-            found = ChunkCleaning(chunk, skies.signals(observe, chunk), known, absorbed, final)
+            found = ChunkCleaning(chunk, signals, known, absorbed, stage)
             return found.noise, found.repairs
-        residual = (chunk.read() - observe(skies.sky.float())).numpy().reshape(
-            chunk.tod_shape
-        ) * absorbed
+        residual = (chunk.read().numpy().reshape(chunk.tod_shape) - signals.whole) * absorbed
         return known or fit_noise(residual, chunk.whole_mask, chunk.geometry.bare()), []
 
     def own() -> list[tuple]:
@@ -152,7 +174,7 @@ def _examined(
     return raw.with_noise(noise).with_repairs(needed)
 
 
-def _settled(earlier: Member, later: Member) -> bool:
+def _settled(earlier: Dataset, later: Dataset) -> bool:
     """Whether a map with the later weights would leave about the same residual."""
 
     def summary(member: Member) -> NDArray:
@@ -166,8 +188,8 @@ def _settled(earlier: Member, later: Member) -> bool:
             ]
         )
 
-    before, after = summary(earlier), summary(later)
+    before, after = (np.transpose(list(map(summary, x.members))) for x in (earlier, later))
     steady = np.abs(after - before) <= SETTLED * before
     # Events near the threshold come and go, so a few more or fewer are no reason to go on.
-    steady[2] |= before[1] > 0 and abs(after[2] - before[2]) <= 3 * before[2] ** 0.5
+    steady[2] |= (before[1] > 0) & (np.abs(after[2] - before[2]) <= 3 * before[2] ** 0.5)
     return bool(steady.all())

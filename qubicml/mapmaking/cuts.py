@@ -40,6 +40,14 @@ class Cuts:
         unused = [(n, a, b) for n, x in enumerate(used) for a, b in np.argwhere(x == 0).tolist()]
         return cls(files, repairs, shapes, [x for x in unused if x not in cut], zero_level_lost)
 
+    @classmethod
+    def without_map(cls, dataset: Dataset) -> Self:
+        """Under MPI, call it on all ranks."""
+        used = [np.zeros(member.tod_shape[:2], int) for member in dataset.members]
+        for chunk in dataset.chunks:
+            used[chunk.member] += np.count_nonzero(chunk.whole_mask, -1)
+        return cls.of(dataset, [dataset.ranks.total(counts) for counts in used], ())
+
     def __bool__(self) -> bool:
         return any(self.repairs)
 

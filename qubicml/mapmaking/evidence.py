@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from inverses.solvers.map_term import MapTerm
+from operators.core.base import Operator
 from operators.noise.white import WhiteWeights
 from qubicml.mapmaking.goodness import ChiSquared, allowed_chi_squared
 from qubicml.ranks import Ranks
@@ -23,7 +25,7 @@ class Evidence:
 
     def __call__(self, term: MapTerm, residuals: Tensor) -> None:
         for member in np.flatnonzero(~self._found):
-            self._found[member] = _is_unlike_noise(term, residuals[member])
+            self._found[member] = is_unlike_noise(term.weights, term.white, residuals[member])
 
     def suspects(self, ranks: Ranks, goodness: list[ChiSquared]) -> list[bool]:
         """The members whose timelines may have faults."""
@@ -32,21 +34,24 @@ class Evidence:
 
 
 def _has_outliers(fit: ChiSquared) -> bool:
-    pairs = zip(fit.sums, fit.samples, strict=True)
-    return bool(fit.misfits) or any((x > n * allowed_chi_squared(n)).any() for x, n in pairs)
+    return bool(fit.misfits) or any(map(any_detector_fails, fit.sums, fit.samples))
 
 
-def _is_unlike_noise(term: MapTerm, residual: Tensor) -> bool:
+def any_detector_fails(chi_squared: NDArray, samples: NDArray) -> bool:
+    return bool((chi_squared > samples * allowed_chi_squared(samples)).any())
+
+
+def is_unlike_noise(weights: Operator, white: WhiteWeights, residual: Tensor) -> bool:
     """Whether it has an outlier, or more power on some long time scale than its weights expect.
 
-    The residual is that of one set of timelines, and is overwritten.
+    `white` is their part that each sample has by itself. The residual is that of one set of
+    timelines, and is overwritten.
     """
-    white = term.white
-    if type(term.weights) is WhiteWeights:
+    if type(weights) is WhiteWeights:
         values = residual if white.mask is None else residual.mul_(white.mask)
         scale: Any = 1 / white.sigma
     else:
-        values, scale = term.weights(residual), white.sigma
+        values, scale = weights(residual), white.sigma
     if (torch.maximum(values.amax(-1, True), -values.amin(-1, True)) * scale).max() > OUTLIER:
         return True
     while values.shape[-1] > 1:

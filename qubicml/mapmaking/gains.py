@@ -24,22 +24,25 @@ class GainErrors:
     errors: list[NDArray]
     weights: list[NDArray]
 
-    def _excess(self) -> tuple[float, int]:
-        """What fitting the gains takes from χ², beyond what noise would give; and their count."""
-        count = sum(map(np.count_nonzero, self.weights))
+    @property
+    def _count(self) -> int:
+        return sum(map(np.count_nonzero, self.weights))
+
+    @property
+    def excess(self) -> float:
+        """What fitting the gains takes from χ², beyond what noise would give."""
         pairs = zip(self.errors, self.weights, strict=True)
-        return float(sum((error**2 * weight).sum() for error, weight in pairs) - count), count
+        return float(sum((error**2 * weight).sum() for error, weight in pairs) - self._count)
 
     @property
     def scatter(self) -> float:
         """The RMS of the true errors, without that of their measurement."""
-        return (max(self._excess()[0], 0) / sum(x.sum() for x in self.weights)) ** 0.5
+        return (max(self.excess, 0) / sum(x.sum() for x in self.weights)) ** 0.5
 
     @property
     def significance(self) -> float:
         """Of the `scatter`, in standard deviations."""
-        excess, count = self._excess()
-        return excess / (2 * max(count, 1)) ** 0.5
+        return self.excess / (2 * max(self._count, 1)) ** 0.5
 
 
 @torch.no_grad()

@@ -29,6 +29,7 @@ from qubicml.mapmaking.equations import Chain, map_equations
 from qubicml.mapmaking.evidence import Evidence
 from qubicml.mapmaking.goodness import measure_chi_squared
 from qubicml.mapmaking.maps import Maps, Split, require_patch
+from qubicml.mapmaking.mistakes.absorbed import absorbed_mistake
 from qubicml.mapmaking.training import TRAINING_SKIES, probe, training_examples
 from qubicml.mapmaking.transfer import TransferFunction, measure_transfer
 from qubicml.settings import SolverSettings
@@ -405,6 +406,9 @@ class MapMaker:
                 replace(x, cuts=Cuts.of(dataset, maps.chi_squared.samples, system.zero_level_lost))
                 for x, system in zip([maps, *others], systems, strict=True)
             )
+            if maps.status is Status.CONVERGED:
+                known = self.equations, skies[0][member], self.unmixing.covariance
+                maps = maps.spoiled_by(absorbed_mistake(dataset, *known))
             pairs = {x: Split(*others[2 * n : 2 * n + 2]) for n, x in enumerate(splits)}
             results.append(
                 replace(

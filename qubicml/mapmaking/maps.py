@@ -15,6 +15,7 @@ from qubicml.errors import InputError
 from qubicml.instrument.bands import MapBand
 from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.goodness import ChiSquared
+from qubicml.mapmaking.mistakes.search import Diagnosis
 from qubicml.mapmaking.transfer import TransferFunction
 from qubicml.units import UNSEEN
 
@@ -77,6 +78,8 @@ class Maps:
     #: "nominal" if the unit rests on the read-out's nominal values, and on no calibration.
     scale: str = "absolute"
     source: FittedSource | None = None
+    #: One that χ² cannot show, because the noise was estimated from what it leaves.
+    mistake: Diagnosis | None = None
 
     @classmethod
     def of(
@@ -107,6 +110,12 @@ class Maps:
             chi_squared=chi_squared,
         )
 
+    def spoiled_by(self, mistake: Diagnosis | None) -> Self:
+        """These maps, as a misfit if there is a mistake."""
+        if mistake is None:
+            return self
+        return replace(self, solution=replace(self.solution, status=Status.MISFIT), mistake=mistake)
+
     def chi_squared_of(self, band: int) -> float:
         """The reduced χ² of the focal planes that one map came from."""
         groups = len(self.covariance_seen)
@@ -119,6 +128,11 @@ class Maps:
     @property
     def failure(self) -> str:
         """Why the maps cannot be trusted, as words that follow their name; or nothing."""
+        if self.mistake:
+            return (
+                f"does not fit the timelines of {self.mistake.name}, though their estimated noise "
+                f"hides that from χ²; {self.mistake}"
+            )
         if self.status is Status.MISFIT:
             worst = self.chi_squared.misfits
             more = f" and {len(worst) - 1} more" * (len(worst) > 1)

@@ -58,6 +58,7 @@ class TrialSkies:
             return observe(self.equations.from_maps(maps).float()).numpy().reshape(chunk.tod_shape)
 
         whole = observe(self.sky.float()).numpy().reshape(chunk.tod_shape)
+        zero_level = np.zeros((*chunk.tod_shape[:2], 1))
         if any(self.equations.zero_level_lost):
             # Without its monopole the map would leave offsets that the detectors may not have.
             monopole = seen(self.monopole)[..., -1]
@@ -65,7 +66,17 @@ class TrialSkies:
             for plane, valid in enumerate(chunk.whole_mask):
                 alive = valid.any(-1) & (monopole[plane] != 0)
                 levels = medians(rests[plane], valid)[alive] / monopole[plane, alive]
-                whole[plane] += (np.median(levels) if alive.any() else 0) * monopole[plane, :, None]
-        return Signals(
-            whole, seen(self.deep), np.abs(seen(self.guard)) if self.guard.any() else None
-        )
+                zero_level[plane, :, 0] = (np.median(levels) if alive.any() else 0) * monopole[
+                    plane
+                ]
+            whole += zero_level
+        guard = np.abs(seen(self.guard)) if self.guard.any() else None
+        return Signals(whole, seen(self.deep), guard, zero_level)
+
+
+def known_signals(whole: NDArray) -> Signals:
+    """For the timelines of a sky that is given, whose sources show in the timelines themselves."""
+    deep = whole - np.median(whole, -1, keepdims=True)
+    away = np.abs(deep)
+    excess = (away - BRIGHT * 1.48 * np.median(away, -1, keepdims=True)).clip(0)
+    return Signals(whole, deep, MOST_CONTRAST * excess if excess.any() else None)

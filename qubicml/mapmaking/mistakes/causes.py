@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qubicml.data.noise import NoiseModel
-from qubicml.diagnosis.excerpt import Excerpt, Trial
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.astrometry import turn_to
 from qubicml.instrument.hardware import built_in_optics
 from qubicml.instrument.pointing_checks import FULL_TURN
 from qubicml.mapmaking.gains import measure_gains
 from qubicml.mapmaking.goodness import allowed_chi_squared
+from qubicml.mapmaking.mistakes.excerpt import Excerpt, Trial
 from qubicml.settings import BANDS_GHZ
 
 Attempts = Iterator[tuple[str, Trial]]

@@ -1,0 +1,130 @@
+"""Mistakes that pass χ², because the noise was estimated from what they leave of the timelines.
+
+Three signs are cheap to look for. Neighbouring detectors see nearly the same sky, so they share an
+error in the model, and not their noise. Timelines that are out of order give a map with no sky. And
+noise does not follow the sky's signal or its slope, as errors in gain and in timing do. The
+atmosphere gives the first sign too, and a simulation of noise the second, so a sign only starts the
+search for a cause.
+"""
+
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inverses.solvers.covariance import PixelCovariance
+from inverses.solvers.map_equations import MapEquations
+from inverses.solvers.map_term import MapTerm
+from inverses.solvers.normal import visit
+from qubicml.data.dataset import Dataset
+from qubicml.data.member import Member
+from qubicml.data.noise import NoiseModel
+from qubicml.errors import InputError
+from qubicml.mapmaking.gains import measure_gains
+from qubicml.mapmaking.goodness import CHI_SQUARED_SLACK
+from qubicml.mapmaking.mistakes.search import Diagnosis, search
+
+# The share of the residual's variance that neighbours have in common, beyond the whole focal plane:
+# from which it is a sign, and from which an empty map beside it needs no known cause.
+SHARED, MOSTLY_SHARED = 0.05, 0.15
+# A map is empty if I scatters by less than so many σ, with a σ in µK that would show the CMB.
+EMPTY_SCATTER, DEEP_UK = 3.0, 10.0
+# It follows the signal if that explains so many standard deviations of it, and this share of χ².
+SIGNIFICANT, FOLLOWED = 10, 0.005
+MOST_SAMPLES = 2**13  # of a chunk, on which neighbours are compared
+
+
+def absorbed_mistake(
+    dataset: Dataset, equations: MapEquations, sky: Tensor, covariance: PixelCovariance
+) -> Diagnosis | None:
+    """A mistake for which χ² would have failed, had the observations stated their noise.
+
+    `sky` solves the `equations` of the dataset. Under MPI, call it on all ranks.
+    """
+    estimated = [member.noise != member.stated_noise for member in dataset.members]
+    if not any(estimated):
+        return None
+    shared, lag = (np.where(estimated, x, -np.inf) for x in _signs(dataset, equations, sky))
+    least = FOLLOWED * equations.valid_samples
+    worst = np.maximum(shared / SHARED, lag / max(SIGNIFICANT**2, least / len(dataset)))
+    member, empty = dataset.members[worst.argmax()], _is_empty(equations, sky, covariance)
+    gains = measure_gains(dataset, equations, sky)
+    uneven = gains.significance > SIGNIFICANT and gains.excess > least
+    if not (worst.max() > 1 or empty or uneven):
+        return None
+    if found := dataset.ranks.on_leader(lambda: _cause(member)):
+        return found
+    explanation = (
+        "neighbouring detectors see one sky, yet the map holds none: check that the pointing "
+        "belongs to these timelines"
+    )
+    return (
+        Diagnosis(member.name, 1.0, None, explanation)
+        if empty and shared.max() > MOSTLY_SHARED
+        else None
+    )
+
+
+def _cause(member: Member) -> Diagnosis | None:
+    try:
+        found = search(member, 1, noise_is_bound=True)
+    except InputError:  # the excerpt alone makes no map
+        return None
+    # Weights for drifts hide most of a slow error, so any fall that names a cause then counts.
+    slack = 0 if cast(NoiseModel, member.noise).correlated else CHI_SQUARED_SLACK
+    after = found.tried.get(str(found.cause), np.inf)
+    return found if (1 + slack) * after < found.chi_squared else None
+
+
+def _is_empty(equations: MapEquations, sky: Tensor, covariance: PixelCovariance) -> bool:
+    maps, variances = equations.by_map(sky)[:, 0], equations.diagonal_of(covariance.blocks)[:, 0]
+    levels = [
+        (values[patch].std(), variance[patch].mean().sqrt())
+        for values, variance, patch in zip(maps, variances, equations.patch, strict=True)
+        if patch.sum() > 1
+    ]
+    return all(scatter / EMPTY_SCATTER < sigma < DEEP_UK for scatter, sigma in levels)
+
+
+@torch.no_grad()
+def _signs(dataset: Dataset, equations: MapEquations, sky: Tensor) -> tuple[NDArray, NDArray]:
+    """For each observation: (ρ_near − ρ_any)/(1 − ρ_any), from the correlations ρ of its residuals
+    r; and (ṡᵀW r)²/(ṡᵀW ṡ), the χ² that the slope ṡ of the map's timelines explains.
+    """
+
+    def measure(_: int, term: MapTerm, values: Tensor) -> tuple[NDArray, list[float]]:
+        signal = term.observe(equations.part_for(term, sky).float())
+        slope, left = signal.roll(-1, -1).sub_(signal.roll(1, -1)), signal.neg_().add_(values)
+        weighted = term.weights(slope)
+        products = [torch.linalg.vecdot(weighted, x).double().sum().item() for x in (left, slope)]
+        every = np.s_[..., :: -(-values.shape[-1] // MOST_SAMPLES)]
+        some = left[every].double() * term.white.whole_mask()[every]
+        return some.numpy().reshape(*term.valid_by_detector.shape, -1), products
+
+    sums = np.zeros((len(dataset), 5))
+    for number, _, (planes, products) in visit([equations], dataset.read, measure):
+        chunk = dataset.chunks[number]
+        centres = np.array(chunk.geometry.bare().instrument.hardware.detectors.centres_m)
+        correlations = planes.shape[-1] * sum(_correlations(x, centres) for x in planes)
+        sums[chunk.member] += np.r_[correlations, products]
+    weight, near, overall, along, strength = dataset.ranks.total(sums).T
+    shared = (near - overall) / (weight - overall).clip(1e-300)
+    return shared, along**2 / strength.clip(1e-300)
+
+
+def _correlations(residuals: NDArray, centres: NDArray) -> NDArray:
+    """Sums over one focal plane's detectors: of one, and of each one's correlation with its nearest
+    neighbour and with the average other detector.
+    """
+    from scipy.spatial import KDTree
+
+    sizes = np.linalg.norm(residuals, axis=-1)
+    rows, centres = residuals[sizes > 0] / sizes[sizes > 0, None], centres[sizes > 0]
+    if (count := len(rows)) < 3:
+        return np.zeros(3)
+    # Two detectors may share a place, so the first that is found need not be the detector itself.
+    nearest = KDTree(centres).query(centres, 2)[1].sum(-1) - np.arange(count)
+    overall = (np.square(rows.sum(0)).sum() - count) / (count - 1)
+    return np.array([count, np.vdot(rows, rows[nearest]), overall])
