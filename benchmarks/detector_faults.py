@@ -3,6 +3,7 @@
     python benchmarks/detector_faults.py [--draws N] [--every N] [--knee HZ]
 
 Each draw is mapped three times: clean with the cleaning off, clean, and with every fault at once.
+The last also has a source of 1e4 µK in its deepest pixel, whose flux is given over the true one.
 A width is the RMS of (map − truth)/σ on the patch, about its mean in I if the zero level is lost.
 """
 
@@ -34,6 +35,7 @@ SETTINGS = qubicml.Settings(
 )
 FAULTS = {"offset": 1000, "drift": 100, "sweep_synchronous": 30, "glitches": 1, "jumps": 0.2}
 FAULTS |= dict.fromkeys(["dead", "stuck", "saturated", "noisy", "inverted", "miscalibrated"], 0.01)
+SOURCE_UK = 1e4
 CASES = {
     "clean, cleaning off": {"cleaning": {"enabled": False}},
     "clean": {},
@@ -59,22 +61,31 @@ def main():
     }
     truth = qubicml.expected_maps(acquisitions["clean"], qubicml.simulate_sky(32, seed=1))
     rows = {name: [] for name in CASES}
+    # This first map also loads the kernels, which is then in none of the times.
+    first = qubicml.reconstruct(
+        qubicml.observe(acquisitions["clean"], truth, presmoothed=True, seed=0)
+    )
+    source, fluxes = np.zeros_like(truth), []
+    source[0, 0, deepest := first.coverage[0].argmax()] = SOURCE_UK
     for seed in range(arguments.draws):
-        patch = None
         for name, acquisition in acquisitions.items():
-            observation = qubicml.observe(acquisition, truth, presmoothed=True, seed=seed)
+            sky = truth + source * (name == "every fault")
+            observation = qubicml.observe(acquisition, sky, presmoothed=True, seed=seed)
             start = time.process_time()
             maps = qubicml.reconstruct(observation)
             seconds = time.process_time() - start
-            patch = maps.patch[0] if patch is None else patch
-            inside = patch & maps.patch[0]
-            errors = (maps.sky - truth)[0][:, inside]
-            errors[0] -= errors[0].mean() * maps.cuts.zero_level_lost[0]
+            inside, errors = first.patch[0] & maps.patch[0], (maps.sky - sky)[0]
+            errors[0] -= errors[0, inside].mean() * maps.cuts.zero_level_lost[0]
+            flux, errors = 1 + errors[0, deepest] / SOURCE_UK, errors[:, inside]
             both = errors, errors / maps.sigma[0][:, inside]
             squares = [np.mean(x[part] ** 2) for x in both for part in (0, slice(1, None))]
-            rows[name].append([*squares, 100 * maps.cuts.share, seconds, maps.solution.failed])
-        print(f"after {seed + 1} draws")
-        columns = "I, µK", "Q/U, µK", "I width", "Q/U width", "cut, %", "CPU, s", "failed"
+            costs = 100 * maps.cuts.share, maps.passes, seconds
+            rows[name].append([*squares, *costs, maps.solution.failed])
+        fluxes.append(flux)
+        print(
+            f"after {seed + 1} draws; the source's flux is {min(fluxes):.4f} to {max(fluxes):.4f}"
+        )
+        columns = "I, µK", "Q/U, µK", "I width", "Q/U width", "cut, %", "passes", "CPU, s", "failed"
         print(" " * 20 + "".join(f"{column:>10}" for column in columns))
         for name, values in rows.items():
             means = np.mean(values, 0)

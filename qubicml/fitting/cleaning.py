@@ -69,7 +69,13 @@ class FitCleaning:
             point = _trusted(*self._rough_fit(self._with_uneven_gains(dataset), self.vector))
         self.vector, problem, sky = point.vector, point.problem, self._sky
         values = self._layout.by_name(self._layout.to_si(point.vector))
-        skies = None if sky else TrialSkies(point.equations, point.sky, any(dataset.repairs))
+        skies = (
+            None
+            if sky
+            else TrialSkies(
+                point.equations, point.sky, self._campaign.acquisition, any(dataset.repairs)
+            )
+        )
 
         def signals(chunk: Chunk) -> Signals:
             acquisition = chunk.acquisition

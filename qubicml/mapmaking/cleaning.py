@@ -88,7 +88,7 @@ def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None
             raise InputError(
                 "the scan has too few samples for each pixel to estimate the noise from"
             )
-        skies = TrialSkies(equations, sky, after_cuts=any(current.repairs))
+        skies = TrialSkies(equations, sky, dataset.acquisition, after_cuts=any(current.repairs))
         return Explanation(
             lambda chunk: skies.signals(
                 chain_of(chunk, chain)[0] @ equations.chain_embedding, chunk

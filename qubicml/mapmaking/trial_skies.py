@@ -11,17 +11,28 @@ from operators.core.base import Operator
 from qubicml.data.chunk import Chunk
 from qubicml.data.events import medians
 from qubicml.data.scan_cleaning import Signals
+from qubicml.instrument.acquisition import Acquisition
+from qubicml.instrument.beams import FWHM_PER_SIGMA
 
 DEEP_HITS = 10  # samples, each shared among its peaks: one then has little sway over its pixel
 FEW_HITS, RIM_DEPTH = 1, 0.05
 # A pixel is bright if it stands out by this many times the map's scatter. A source smaller than the
-# pixel may reach the samples at up to so many times that excess. Less is allowed in a pixel with so
-# few hits that one glitch could have made it bright.
+# pixel may reach the samples at up to so many times that excess. Less is allowed where the peak is
+# nearly as wide as a pixel, and in a pixel that one glitch could have made bright.
 BRIGHT, MOST_CONTRAST = 5.0, 20.0
 
 
+def _contrast(acquisition: Acquisition) -> float:
+    """The most that a point source's peak can be, over its mean in the brightest of four pixels."""
+    instrument, nside = acquisition.instrument, acquisition.sky_space.nside
+    width = instrument.peak_fwhm(instrument.frequencies).min() / FWHM_PER_SIGMA
+    return min(2 + 4 * (np.pi / 3 / nside**2) / max(2 * np.pi * width**2, 1e-30), MOST_CONTRAST)
+
+
 class TrialSkies:
-    def __init__(self, equations: MapEquations, sky: Tensor, after_cuts: bool) -> None:
+    def __init__(
+        self, equations: MapEquations, sky: Tensor, acquisition: Acquisition, after_cuts: bool
+    ) -> None:
         self.equations, self.sky = equations, sky
         maps = equations.by_map(sky).numpy()
         hits = equations.coverage * equations.valid_samples / (equations.groups * equations.seconds)
@@ -32,7 +43,8 @@ class TrialSkies:
         self.deep = around_median * (solved & ((hits > DEEP_HITS) | patch))[:, None]
         away = np.abs(around_median[:, 0])
         usual = BRIGHT * 1.48 * medians(away, patch)[:, None]
-        excess = (away - usual) * np.minimum(hits / DEEP_HITS, MOST_CONTRAST)
+        contrast = _contrast(acquisition)
+        excess = (away - usual) * np.minimum(hits / DEEP_HITS, contrast)
         self.guard[:, 0] = [self._spread_to_neighbours(values) for values in excess]
         # Cuts can leave a pixel on the rim unknown, which must not keep its samples cut.
         self.guard[:, 0] += usual * (~solved | (hits < FEW_HITS))
