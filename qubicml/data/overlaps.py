@@ -14,7 +14,7 @@ from qubicml.errors import InputError
 
 # Samples are compared around these, of which the second serves if the start is flagged.
 MARKS = 0, 1024
-REACH = 16  # samples on either side, by which two files' clocks may differ
+REACH = 16  # samples on either side
 
 
 def require_no_overlap(members: Sequence[Member], outlines: Sequence[Outline]) -> None:
@@ -37,9 +37,10 @@ def require_no_overlap(members: Sequence[Member], outlines: Sequence[Outline]) -
     for held in (held for held in holders.values() if len(held) > 1):
         seen: dict[int, Member] = {}
         for member, sample in held:
-            tod = member.read(max(sample - REACH, 0), min(sample + REACH, member.samples))[0]
-            readings = np.nan_to_num(np.moveaxis(tod, -1, 0))
-            for key in (hash(x.tobytes()) for x in readings if x.any()):
+            first = max(sample - REACH, 0)
+            tod = np.nan_to_num(member.read(first, min(sample + REACH, member.samples))[0])
+            readings = enumerate(np.moveaxis(tod, -1, 0), first - sample)
+            for key in (hash((place, x.tobytes())) for place, x in readings if x.any()):
                 if (twin := seen.setdefault(key, member)) is not member:
                     raise InputError(
                         f"{member.name} holds some of the same timelines as {twin.name}, whose "
