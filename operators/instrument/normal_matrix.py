@@ -21,13 +21,13 @@ from operators.backends.cpu.simd import LANES
 from operators.backends.cpu.threads import in_threads
 from operators.backends.rows import Rows
 from operators.instrument.fused_pointing import FusedPointing
-from operators.noise.templates import LEAST_POWER
 
 PICK = np.dtype([("sample", np.int64), ("detector", np.int64), ("weight", np.float32)], align=True)
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 # A detector's templates are fitted on at least so many of its rows, and so many for each template.
 # The fit then takes only a few per cent from the modes that have nothing to do with them.
 LEAST_ROWS, ROWS_PER_TEMPLATE = 64, 16
+WEAKEST_TEMPLATE = 1e-6  # of the strongest's power on those rows, below which one is not fitted
 TEMPLATES_AT_ONCE = 512  # over all detectors
 
 
@@ -172,7 +172,7 @@ def _orthonormal(templates: NDArray, weights: NDArray) -> NDArray:
     """w T (TᵀwT)^−½ for each detector, from T as (detector, row, template)."""
     weighted = templates * weights[..., None]
     powers, axes = np.linalg.eigh(weighted.swapaxes(1, 2) @ templates)
-    kept = powers > LEAST_POWER * powers[:, -1:]
+    kept = powers > WEAKEST_TEMPLATE * powers[:, -1:]
     scales = kept / np.sqrt(np.where(kept, powers, 1))
     return (weighted @ (axes * scales[:, None])).astype(np.float32)
 

@@ -35,12 +35,12 @@ def require_no_overlap(members: Sequence[Member], outlines: Sequence[Outline]) -
             for mark in np.flatnonzero((samples >= start) & (samples < stop)):
                 holders[mark].append((member, int(samples[mark])))
     for held in (held for held in holders.values() if len(held) > 1):
-        seen: dict[int, Member] = {}
+        seen: dict[tuple[int, int], Member] = {}
         for member, sample in held:
             first = max(sample - REACH, 0)
             tod = np.nan_to_num(member.read(first, min(sample + REACH, member.samples))[0])
             readings = enumerate(np.moveaxis(tod, -1, 0), first - sample)
-            for key in (hash((place, x.tobytes())) for place, x in readings if x.any()):
+            for key in ((place, hash(x.tobytes())) for place, x in readings if x.any()):
                 if (twin := seen.setdefault(key, member)) is not member:
                     raise InputError(
                         f"{member.name} holds some of the same timelines as {twin.name}, whose "
