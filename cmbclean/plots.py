@@ -71,16 +71,15 @@ def plot_densities(posterior: Posterior, pixels: Any = None, truth: Any = None) 
 
 
 def plot_posterior(posterior: Posterior, truth: Any = None) -> Figure:
-    """The mean, its difference from `truth` and from the best fit, and its standard deviation."""
-    figure = Figure(figsize=(11, 7.4), layout="constrained")
-    axes, mean = figure.subplots(2, 2).ravel(), posterior.mean
-    _show_sky(axes[0], mean, "posterior mean")
-    if truth is None:
-        _show_sky(axes[1], np.sqrt(posterior.epistemic), "epistemic σ", cmap="viridis")
-    else:
-        _show_sky(axes[1], mean - truth, f"mean − reference, RMS {np.nanstd(mean - truth):.1f} µK")
-    _show_sky(axes[2], mean - posterior.best_fit, "mean − best fit")
-    _show_sky(axes[3], posterior.sigma, "standard deviation", cmap="viridis", norm=LogNorm())
+    """The mean, its standard deviation, the epistemic part of that, and any error from `truth`."""
+    figure = Figure(figsize=(11, 7.4) if truth is not None else (15, 3.7), layout="constrained")
+    axes = figure.subplots(*((1, 3) if truth is None else (2, 2))).ravel()
+    _show_sky(axes[0], posterior.mean, "posterior mean")
+    _show_sky(axes[1], posterior.sigma, "standard deviation", cmap="viridis", norm=LogNorm())
+    _show_sky(axes[2], np.sqrt(posterior.epistemic), "its epistemic part", cmap="viridis")
+    if truth is not None:
+        error = posterior.mean - truth
+        _show_sky(axes[3], error, f"mean − reference, RMS {np.nanstd(error):.1f} µK")
     return figure
 
 
@@ -102,13 +101,18 @@ def plot_spectrum(spectrum: Spectrum, truth: Any = None) -> Figure:
         return values[shown] * ell * (ell + 1) / (2 * np.pi)
 
     value, sigma, cosmic = map(scaled, (spectrum.value, spectrum.sigma, spectrum.cosmic_variance))
-    figure, top, bottom = _spectrum_axes("error, µK²")
-    top.fill_between(ell, value - cosmic, value + cosmic, color="0.88", label="cosmic variance")
+    theory = cosmic * np.sqrt(ell + 0.5)
+    figure, top, bottom = _spectrum_axes("less the theory, µK²" if truth is None else "error, µK²")
+    top.fill_between(ell, theory - cosmic, theory + cosmic, color="0.88")
+    top.plot(ell, theory, color="0.4", label="theory, with cosmic variance")
     top.errorbar(ell, value, sigma, fmt=".", color="C4", label="cleaned")
     top.plot(ell, scaled(spectrum.wiener), "_", color="C2", label="Wiener filtered")
     top.plot(ell, scaled(spectrum.draws_mean), "|", color="C3", label="mean over the draws")
-    bottom.fill_between(ell, -sigma, sigma, color="C4", alpha=0.25)
-    if truth is not None:
+    if truth is None:
+        bottom.fill_between(ell, -cosmic, cosmic, color="0.88")
+        bottom.errorbar(ell, value - theory, sigma, fmt=".", color="C4")
+    else:
+        bottom.fill_between(ell, -sigma, sigma, color="C4", alpha=0.25)
         top.plot(ell, scaled(truth), "k", linewidth=0.8, label="reference")
         bottom.plot(ell, value - scaled(truth), ".", color="C4")
     top.legend()

@@ -13,10 +13,10 @@ import qubicml
 
 OPENING = """# Reference
 
-This page lists every public name, and is written from the source by `python docs/make_reference.py`.
-Unless an entry says otherwise, skies are in µK_CMB, as Galactic HEALPix maps in RING order with the shape (map, Stokes
-parameter, pixel), and timelines are in W with the shape (focal plane, detector, sample). The [glossary](glossary.md)
-ties these names to the field's.
+This page lists every public name. `python docs/make_reference.py` writes it from the source.
+Unless an entry says otherwise, skies are in µK_CMB, as Galactic HEALPix maps in RING order with the
+shape (map, Stokes parameter, pixel), and timelines are in W with the shape (focal plane, detector,
+sample). The [glossary](glossary.md) ties these names to the field's.
 """
 #: Each section's title, and how the modules that it covers begin. The first that matches holds.
 SECTIONS = {

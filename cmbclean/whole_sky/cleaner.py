@@ -16,9 +16,16 @@ from cmbclean.networks.baselines import NeedletILC, PixelILC, PixelWeights
 from cmbclean.networks.purepath import PurePath
 from cmbclean.networks.whole_sky import WholeSkyUNet
 from cmbclean.posterior import Posterior, predictions, summarise
+from cmbclean.scores import off_the_plane
 from cmbclean.settings import Settings
 from cmbclean.training.trainer import Progress
 from cmbclean.whole_sky.familiarity import Familiarity
+from cmbclean.whole_sky.inputs import (
+    LEAST_DIPOLE_UK,
+    describe_dipole,
+    fitted_dipole,
+    require_ring_order,
+)
 from cmbclean.whole_sky.published import read_bands, require_bands, with_holes_filled
 from cmbclean.whole_sky.simulator import Simulator
 from cmbclean.whole_sky.spectra import SpectrumCalibration
@@ -68,8 +75,8 @@ class WholeSkyCleaner(Cleaner):
             raise InputError("give the maps' beam with --fwhm, in degrees")
         return read_bands(paths, self.survey, fwhm_deg, unit, mask)
 
-    def _checked(self, maps: Any) -> tuple[NDArray, NDArray]:
-        """The maps with their holes filled, and the holes."""
+    def _checked(self, maps: Any) -> tuple[NDArray, NDArray, list[str]]:
+        """The maps with their holes filled and no dipole; the holes; and what was removed."""
         maps = np.atleast_2d(nan_where_masked(maps))
         require_bands(len(maps), self.survey)
         if maps.shape[1:] != (self.spectra.harmonics.size,):
@@ -77,10 +84,24 @@ class WholeSkyCleaner(Cleaner):
                 f"the model takes (band, pixel) at nside {self.survey.nside}, not {maps.shape}: "
                 "`to_resolution` brings maps to it"
             )
-        holes = missing(maps).any(0)
-        maps = with_holes_filled(maps, holes)
+        holes, directions = missing(maps).any(0), self.spectra.harmonics.directions
+        require_ring_order(np.where(holes, 0, maps), self.nside)
+        dipole = self._dipole(maps, holes)
+        maps = with_holes_filled(maps - directions @ dipole if dipole.any() else maps, holes)
         self.familiarity.require_order(maps, self.survey.frequencies_ghz)
-        return maps, holes
+        return maps, holes, [describe_dipole(dipole)] if dipole.any() else []
+
+    def _dipole(self, maps: NDArray, holes: NDArray) -> NDArray:
+        """The one that all the bands hold, in µK as (xyz), or zero if it is slight."""
+        directions, kept = self.spectra.harmonics.directions, off_the_plane(self.nside) & ~holes
+        dipole = fitted_dipole(with_holes_filled(maps, holes)[:, kept], directions[kept])
+        if np.linalg.norm(dipole) > LEAST_DIPOLE_UK:
+            # Foregrounds add to that fit. The cleaned sky, whose CMB has none, shows how much.
+            rest = with_holes_filled(maps - directions @ dipole, holes)
+            dipole += fitted_dipole(
+                next(self.predictions(rest, 1, 0)).mean.numpy()[None], directions
+            )
+        return dipole * (np.linalg.norm(dipole) > LEAST_DIPOLE_UK)
 
     def clean(
         self,
@@ -89,7 +110,7 @@ class WholeSkyCleaner(Cleaner):
         seed: Any = 0,
         callback: Callable[[], None] | None = None,
     ) -> Posterior:
-        maps, holes = self._checked(maps)
+        maps, holes, notes = self._checked(maps)
         harmonics = self.spectra.harmonics
         powers = np.zeros((2, harmonics.lmax + 1))
 
@@ -105,14 +126,14 @@ class WholeSkyCleaner(Cleaner):
         mean, square = powers / posterior.draws
         scatter = np.array([mean, np.sqrt((square - mean**2).clip(0))])
         posterior.spectrum = self.spectra.spectrum(posterior.mean, posterior.error_spectra, scatter)
-        posterior.doubts = self.familiarity.doubts(maps)
+        posterior.doubts = notes + self.familiarity.doubts(maps)
         for values in (posterior.mean, posterior.aleatoric, posterior.epistemic, posterior.grid):
             values[holes] = np.nan  # type: ignore[index]
         return posterior
 
     def draws(self, maps: Any, count: int, seed: Any = 0) -> Iterator[NDArray]:
         """Whole maps from the posterior, one at a time, with errors correlated as N_ℓ says."""
-        maps, holes = self._checked(maps)
+        maps, holes, _ = self._checked(maps)
         for_weights, for_errors = np.random.default_rng(seed).spawn(2)
         typical = self.spectra.noise.cpu()
         for mean, sigma, spectrum in predictions(self.method, maps, count, for_weights):
