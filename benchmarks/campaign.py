@@ -62,7 +62,7 @@ def reconstruct(paths, output, memory, *options, **launch):
 
 
 def rms(values, patch):
-    return np.sqrt(np.nanmean(values[0][:, patch] ** 2, -1)).round(3)
+    return np.sqrt(np.mean(values[0][:, patch] ** 2, -1)).round(3)
 
 
 def best_average(paths):
@@ -94,7 +94,7 @@ def main():
     print(f"{sum(path.stat().st_size for path in paths) / 2**30:.1f} GiB of files", flush=True)
 
     maps, took, peak = reconstruct(paths, folder / "all.fits", memory)
-    patch = maps.coverage[0] > 0.1 * maps.coverage.max()
+    patch = maps.patch[0]
     print(f"{patch.sum()} pixels; error in µK", rms(maps.sky - truth, patch))
     print("error over σ", rms((maps.sky - truth) / maps.sigma, patch), flush=True)
     if "growth" in given.checks:
@@ -107,7 +107,7 @@ def main():
         launcher = [Path(sys.executable).with_name("mpiexec"), "-n", 2]
         shared, *_ = reconstruct(paths, folder / "ranks.fits", memory, launcher=launcher)
         del os.environ["OMP_NUM_THREADS"]
-        apart = np.sqrt(np.nanmean(((shared.sky - maps.sky) / maps.sigma)[0][:, patch] ** 2))
+        apart = np.sqrt(np.mean(((shared.sky - maps.sky) / maps.sigma)[0][:, patch] ** 2))
         print(f"two ranks differ by {apart:.1e} σ", flush=True)
     if "accuracy" in given.checks:
         reconstruct(paths, folder / "split.fits", memory, "--split", SPLITS)

@@ -135,7 +135,7 @@ def papers(_):
         maps, header = qubicml.read_maps(found), fits.getheader(found, 1)
         print({key: header[key] for key in ("STATUS", "PASSES", "CHI2", "BETA_D", "BETA_D_E")})
     pulls = (maps.sky - smooth(sky, 256, np.radians(header["FWHM"]))) / maps.sigma
-    patch = maps.coverage[0] > 0.1 * maps.coverage[0].max()
+    patch = maps.patch.all(0)
     print("widths in the maps", np.sqrt(np.square(pulls[..., patch]).mean(-1)).round(2).tolist())
 
 

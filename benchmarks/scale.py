@@ -70,7 +70,7 @@ def ranks(folder, _):
             maps.append(qubicml.read_maps(folder / "maps.fits"))
         for name, (one, two) in zip(("command", "library"), np.transpose(times), strict=True):
             print(f"{count:,}, {name}: {one:.1f} s and {two:.1f} s, {one / two:.2f} times as fast")
-        patch = maps[0].coverage[0] > 0.1 * maps[0].coverage.max()
+        patch = maps[0].patch[0]
         one, two = (x.sky[0][:, patch] for x in maps)
         print(f"the maps differ by {np.linalg.norm(two - one) / np.linalg.norm(one):.1e}")
 
@@ -88,8 +88,8 @@ def hour(folder, hours):
     print(f"reconstruct: {took:.0f} s and {peak:.1f} GiB, in {passes} passes")
     acquisition = qubicml.open_observation(folder / "obs.h5").acquisition
     truth = qubicml.expected_maps(acquisition, qubicml.simulate_sky(256, seed=[1, 1]))
-    pulls = ((maps.sky - truth) / maps.sigma)[0][:, maps.coverage[0] > 0.1 * maps.coverage.max()]
-    print("residuals over the reported noise, in I, Q and U:", np.nanstd(pulls, 1).round(2))
+    pulls = ((maps.sky - truth) / maps.sigma)[0][:, maps.patch[0]]
+    print("residuals over the reported noise, in I, Q and U:", pulls.std(1).round(2))
 
 
 @numba.njit(nogil=True)

@@ -97,10 +97,10 @@ from .files.components_file import write_components as write_components
 from .files.errors_file import write_errors as write_errors
 from .files.fit_file import read_fit as read_fit, write_fit as write_fit
 from .files.maps_file import (
-    read_maps as read_maps,
     write_maps as write_maps,
     write_splits as write_splits,
 )
+from .files.maps_reader import read_maps as read_maps
 from .files.network_file import load_network as load_network, save_network as save_network
 from .files.qubicsoft_output import import_pipeline as import_pipeline
 from .files.settings_file import read_settings as read_settings

@@ -61,7 +61,7 @@ def on_patch(values, maps):
 def assert_holds(path, maps, limit=1e-5):
     stored = qubicml.read_maps(path)
     assert relative_error(on_patch(stored.sky, maps), on_patch(maps.sky, maps)) < limit
-    assert stored.chi_squared == pytest.approx([maps.chi_squared.reduced], rel=10 * limit)
+    assert stored.chi_squared.reduced == pytest.approx(maps.chi_squared.reduced, rel=10 * limit)
 
 
 def test_the_joint_map_is_the_weighted_solution_of_all(nights, joint):
@@ -183,7 +183,7 @@ def test_one_file_that_does_not_fit_fails_the_map_by_name(nights, paths, run):
     with fits.open("maps.fits") as file:
         assert file[1].header["STATUS"] == Status.MISFIT and file[1].header["CHI2"] > 1.1
         assert file[0].header["X2_2"] > 1.1 > file[0].header["X2_1"]
-        assert file[0].header["OBS1"] == "night_1.h5" and file[0].data.shape == (3, 1, 83)
+        assert file[0].header["OBS1"] == "night_1.h5" and file[0].data.shape == (3, 3, 1, 83)
 
 
 def test_each_band_has_its_own_focal_planes_chi_squared(tmp_path):
@@ -192,7 +192,8 @@ def test_each_band_has_its_own_focal_planes_chi_squared(tmp_path):
     observation = qubicml.observe(acquisition, random_sky(acquisition), presmoothed=True, seed=0)
     observation.tod[1] += observation.noise.draw(acquisition, 1)[1]
     qubicml.write_maps(tmp_path / "maps.fits", qubicml.reconstruct(observation))
-    assert qubicml.read_maps(tmp_path / "maps.fits").chi_squared == pytest.approx([1, 2], abs=0.05)
+    stored = qubicml.read_maps(tmp_path / "maps.fits")
+    assert [stored.chi_squared_of(band) for band in range(2)] == pytest.approx([1, 2], abs=0.05)
 
 
 class TestSplits:

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import h5py
 import healpy
@@ -243,6 +244,27 @@ def test_maps_are_read_by_healpy(tmp_path):
     assert np.array_equal(
         np.isnan(qubicml.read_sky(tmp_path / "maps.fits", band=1)), maps.sky[1] == qubicml.UNSEEN
     )
+
+
+@pytest.mark.parametrize("stokes", ["I", "IQU"])
+def test_maps_are_read_back_as_they_were_written(tmp_path, stokes):
+    bands = {"type": "MB", "sub_bands": 2, "maps": 2}
+    acquisition = make_acquisition(8, instrument=bands, sky={"nside": 8, "stokes": stokes})
+    tod = qubicml.observe(acquisition, random_sky(acquisition), presmoothed=True, seed=0).tod
+    tod[0, 3], tod[0, 5, :200], tod[0, 7, 300] = 0, np.nan, 1e-12
+    maps = qubicml.reconstruct(qubicml.Observation.from_timelines(acquisition, tod))
+    transfer = qubicml.TransferFunction(np.array([2, 9, 24]), np.full((len(stokes), 2), 0.5))
+    qubicml.write_maps(tmp_path / "maps.fits", maps := replace(maps, transfer=transfer))
+    read = qubicml.read_maps(tmp_path / "maps.fits")
+    for name in "sky", "sigma", "coverage", "patch", "inseparable", "frequencies":
+        np.testing.assert_allclose(getattr(read, name), getattr(maps, name), rtol=1e-6)
+    np.testing.assert_allclose(read.band_covariance(), maps.band_covariance(), rtol=1e-6)
+    assert (read.status, read.passes, read.method) == (maps.status, maps.passes, maps.method)
+    for name in "chi_squared", "cuts", "transfer":
+        assert str(getattr(read, name)) == str(getattr(maps, name))
+    assert read.cuts.samples and read.cuts.dead == [(0, 0, 3)]
+    qubicml.write_maps(tmp_path / "again.fits", read)
+    assert fits.FITSDiff(tmp_path / "maps.fits", tmp_path / "again.fits", rtol=1e-6).identical
 
 
 @pytest.mark.parametrize("form", ["unbiased", "paper", "minimum-error"])

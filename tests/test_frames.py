@@ -158,7 +158,7 @@ def test_two_commands_go_from_a_folder_to_the_moon(run, tmp_path):
     away = np.degrees(np.arccos(vectors[0]))
     core = sky[away < 2]
     assert np.degrees(np.abs(vectors[1:, away < 2] @ core / core.sum())).max() < 1 / 60
-    assert np.nanmax(np.abs(sky[(away > 3) & (away < 14)])) < 0.02 * core.max()
+    assert np.abs(sky[(away > 3) & (away < 14) & (sky != qubicml.UNSEEN)]).max() < 0.02 * core.max()
     radius = path_of_source(truth["acquisition"].settings.source, truth["acquisition"].pointing)[1]
     flux = 220 * to_cmb("K_RJ", 150) * np.pi * radius.mean() ** 2
     assert core.sum() * hp.nside2pixarea(128) == pytest.approx(flux, rel=0.02)

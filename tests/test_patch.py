@@ -226,11 +226,20 @@ def test_maps_of_another_kind_are_refused(finished, patch):
     maps, external = qubicml.read_maps(finished / "maps.fits"), [np.zeros((3, 12288))]
     cases = {
         "takes 1 external": (maps, []),
-        "another scan or another level": (maps._replace(sigma=2 * maps.sigma), external),
-        "do not cover": (maps._replace(sigma=np.roll(maps.sigma, 3000, -1)), external),
-        "maps are at 90, 150": (maps._replace(frequencies=[90, 150]), external),
+        "another scan or another level": (
+            replace(maps, covariance_seen=4 * maps.covariance_seen),
+            external,
+        ),
+        "do not cover": (replace(maps, pixels=(maps.pixels + 3000) % 12288), external),
+        "maps are at 90, 150": (
+            replace(maps, bands=[replace(maps.bands[0], frequency_ghz=x) for x in (90, 150)]),
+            external,
+        ),
         "no value in some": (maps, [np.ma.masked_equal(external[0], 0)]),
-        "unbiased maps": (maps._replace(shrunk=True), external),
+        "unbiased maps": (
+            replace(maps, transfer=qubicml.TransferFunction([2, 96], [[1]] * 3)),
+            external,
+        ),
     }
     for message, arguments in cases.items():
         with pytest.raises(qubicml.InputError, match=message):

@@ -75,8 +75,7 @@ def test_the_commands_need_no_other_argument(samples, run, name):
     assert run("reconstruct", "obs.h5", "--no-external", "-o", "alone.fits")[0] == 0
     assert run("reconstruct", "obs.h5", "-o", "planck.fits")[0] == 0
     alone, helped = (qubicml.read_maps(name) for name in ("alone.fits", "planck.fits"))
-    seen = alone.coverage > 0
-    assert np.isfinite(helped.sky[:, 1][seen]).mean() > np.isfinite(alone.sky[:, 1][seen]).mean()
+    assert alone.inseparable.sum() > 100 and not helped.inseparable.any()
 
 
 def test_planck_is_mixed_to_each_maps_dust(samples):

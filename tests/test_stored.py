@@ -35,6 +35,22 @@ def test_an_observation_with_absent_rows():
     np.testing.assert_allclose(observation.tod[0, 0], expected, rtol=1e-6)
 
 
+def test_maps_with_and_without_their_goodness_of_fit(tmp_path):
+    old = qubicml.read_maps(STORED / "maps_v1.fits.gz")
+    qubicml.write_maps(tmp_path / "again.fits", old)
+    assert np.isnan(old.chi_squared.reduced)
+    assert np.array_equal(qubicml.read_maps(tmp_path / "again.fits").sky, old.sky)
+
+    observation = qubicml.read_observation(STORED / "observation_external_v1.h5")
+    assert [x.frequency_ghz for x in observation.external] == pytest.approx([143.5, 350.4], abs=0.1)
+    fresh, stored = (
+        qubicml.reconstruct(observation),
+        qubicml.read_maps(STORED / "maps_chi2_v1.fits.gz"),
+    )
+    assert np.abs((fresh.sky - stored.sky) / fresh.sigma).max() < 0.3
+    assert stored.chi_squared.reduced == pytest.approx(fresh.chi_squared.reduced, 1e-3)
+
+
 def test_networks_of_version_2():
     observation = qubicml.read_observation(STORED / "observation_v1.h5")
     one = qubicml.load_network(STORED / "network_v2.h5").reconstruct(observation)

@@ -19,7 +19,7 @@ from cmbclean.patch.settings import PatchSettings
 from cmbclean.posterior import Posterior, summarise
 from cmbclean.training.trainer import Progress
 from qubicml.errors import InputError, reading
-from qubicml.files.maps_file import read_maps
+from qubicml.files.maps_reader import read_maps
 from qubicml.files.sky_file import read_sky
 from qubicml.files.tensors_file import under
 from qubicml.sky.source import Skies

@@ -4,18 +4,14 @@ from collections.abc import Sequence
 from itertools import combinations, pairwise
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 from astropy.io import fits
 from numpy.lib.recfunctions import structured_to_unstructured
-from numpy.typing import NDArray
 
 from qubicml.data.repairs import CUT, Cause
-from qubicml.errors import InputError, require_version
 from qubicml.files.healpix_fits import STOKES_COLUMNS, Column, sky_table, write_tables
-from qubicml.files.sky_file import opening_fits, read_columns
 from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.maps import Maps
 from qubicml.units import UNSEEN
@@ -56,16 +52,26 @@ def write_splits(path: str | PathLike, maps: Maps, overwrite: bool = False) -> N
 def write_bands(
     path: str | PathLike, maps: Maps, tables: list, overwrite: bool, more: Sequence = ()
 ) -> None:
-    """The primary image is the reduced χ² of each (file, focal plane, detector)."""
+    """The primary image is (3, file, focal plane, detector): the reduced χ², the degrees of
+    freedom and the samples used.
+    """
     goodness = maps.chi_squared
-    by_detector = list(goodness.by_detector.values())
-    image = np.full((len(by_detector), *np.max([x.shape for x in by_detector], 0)), np.nan, "f4")
-    keys = dict(FORMAT=FORMAT, FORMVER=VERSION, NBANDS=len(tables), CHI2=goodness.reduced)
+    shape = np.max([x.shape for x in goodness.sums], 0)
+    image = np.full((3, len(goodness.files), *shape), np.nan, "f4")
+    keys = dict(FORMAT=FORMAT, FORMVER=VERSION, NBANDS=len(tables), CHI2=_card(goodness.reduced))
+    by_detector = goodness.by_detector
     for number, (name, value) in enumerate(goodness.by_file.items()):
-        image[number, :, : by_detector[number].shape[1]] = by_detector[number]
-        keys |= {f"OBS{number}": quote(Path(name).name, " "), f"X2_{number}": value}
+        planes = by_detector[name], goodness.freedom[number], goodness.samples[number]
+        image[:, number, :, : planes[0].shape[1]] = planes
+        keys |= {f"OBS{number}": quote(Path(name).name, " "), f"X2_{number}": _card(value)}
+    keys |= {f"LEN{number}": shape[2] for number, shape in enumerate(maps.cuts.shapes)}
     cuts = [_cuts_image(maps.cuts, goodness.reduced)] if maps.cuts.samples else []
     write_tables(path, [*tables, *cuts, *more], overwrite, image, **keys)
+
+
+def _card(value: float) -> float | None:
+    """A header cannot hold NaN, which is the χ² of maps from release 0.2.0."""
+    return value if np.isfinite(value) else None
 
 
 def _cuts_image(cuts: Cuts, chi_squared: float) -> fits.ImageHDU:
@@ -75,37 +81,6 @@ def _cuts_image(cuts: Cuts, chi_squared: float) -> fits.ImageHDU:
     image.header.update({f"CAUSE{cause.value}": cause.name.lower() for cause in Cause})
     image.header["CHI2"] = chi_squared
     return image
-
-
-class StoredMaps(NamedTuple):
-    """What a file holds of `Maps`, under the same names."""
-
-    nside: int
-    frequencies: list[float]
-    sky: NDArray
-    sigma: NDArray
-    coverage: NDArray
-    shrunk: bool
-    status: str
-    #: For each map, and None in a file from release 0.2.0.
-    chi_squared: list[float] | None
-
-
-def read_maps(path: str | PathLike) -> StoredMaps:
-    """Read what `write_maps` wrote, with NaN where there is no solution."""
-    names = [*STOKES_COLUMNS, "SIGMA_I", "SIGMA_Q", "SIGMA_U", "COVERAGE"]
-    with opening_fits(path, "maps") as file:
-        about = file[0].header
-        if about.get("FORMAT") != FORMAT:
-            raise InputError("not maps from `qubicml reconstruct`")
-        require_version(about["FORMVER"], VERSION)
-        tables = [file[1 + band] for band in range(about["NBANDS"])]
-        columns, headers = [read_columns(x, names) for x in tables], [x.header for x in tables]
-    sky, sigma, coverage = np.split(np.array(columns), [3, 6], 1)
-    frequencies, first = [header["FREQ"] for header in headers], headers[0]
-    goodness = [header["CHI2"] for header in headers] if "CHI2" in first else None
-    about = "TFT0" in first, first["STATUS"], goodness
-    return StoredMaps(first["NSIDE"], frequencies, sky, sigma, coverage[:, 0], *about)
 
 
 def _columns(maps: Maps, band: int) -> list[Column]:
@@ -143,7 +118,7 @@ def band_table(maps: Maps, band: int, more: Sequence[Column] = ()) -> fits.BinTa
         METHOD=maps.method,
         ASTROM=(maps.astrometry, ASTROMETRY[maps.astrometry]),
         STATUS=str(maps.status),
-        CHI2=(maps.chi_squared_of(band), "reduced chi-squared of its timelines"),
+        CHI2=(_card(maps.chi_squared_of(band)), "reduced chi-squared of its timelines"),
         PASSES=(maps.passes, "passes over the samples for the map"),
     )
     table.header.update(

@@ -36,9 +36,7 @@ class Cuts:
             [getattr(member, name) for member in dataset.members]
             for name in ("name", "repairs", "tod_shape")
         )
-        cut = set(_table(repairs)[["file", "plane", "detector"]].tolist())
-        unused = [(n, a, b) for n, x in enumerate(used) for a, b in np.argwhere(x == 0).tolist()]
-        return cls(files, repairs, shapes, [x for x in unused if x not in cut], zero_level_lost)
+        return cls(files, repairs, shapes, dead_among(used, _table(repairs)), zero_level_lost)
 
     @classmethod
     def without_map(cls, dataset: Dataset) -> Self:
@@ -112,6 +110,13 @@ class Cuts:
         if any(self.zero_level_lost):
             lines.append("the zero level of I is lost: its mean on the patch is set to zero")
         return "\n".join(lines)
+
+
+def dead_among(used: list[NDArray], table: NDArray) -> list[tuple[int, int, int]]:
+    """The detectors of which no sample was used, although the `table` cuts none."""
+    cut = set(table[["file", "plane", "detector"]].tolist())
+    unused = [(n, a, b) for n, x in enumerate(used) for a, b in np.argwhere(x == 0).tolist()]
+    return [x for x in unused if x not in cut]
 
 
 def _table(repairs: list[tuple[ScanRepair, ...] | None]) -> NDArray:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import cmbclean
-from qubicml.files.maps_file import read_maps
+from qubicml.files.maps_reader import read_maps
 from qubicml.files.sky_file import healpix_table, read_columns
 from qubicml.fitting.plots import plot_focal_plane
 from qubicml.pages import embedded, render
