@@ -155,6 +155,7 @@ from .mapmaking.transfer import (
 from .mapmaking.view import View as View
 from .mapmaking.wiener import IsotropicWiener as IsotropicWiener
 from .paper import PaperInverse as PaperInverse
+from .pipeline.forecasting import forecast as forecast
 from .pipeline.run import run as run
 from .plots import plot_comparison as plot_comparison, project_patch as project_patch
 from .raw.importing import import_raw as import_raw
@@ -165,10 +166,19 @@ from .sky.emission import Component as Component
 from .sky.simulation import simulate_sky as simulate_sky
 from .spectra.analysis import Analysis as Analysis, PatchSpectra as PatchSpectra
 from .spectra.bandpowers import Bandpowers as Bandpowers
+from .spectra.cmb_powers import Spectrum as Spectrum, polarised_spectra as polarised_spectra
+from .spectra.estimator import FieldPowers as FieldPowers
+from .spectra.forecast import Forecast as Forecast
 from .spectra.instrument import InstrumentSource as InstrumentSource
-from .spectra.likelihood import TensorRatio as TensorRatio
-from .spectra.null_test import NullTest as NullTest, null_tests as null_tests
+from .spectra.likelihood import (
+    BestFit as BestFit,
+    Likelihood as Likelihood,
+    TensorRatio as TensorRatio,
+)
+from .spectra.null_test import NullTest as NullTest
 from .spectra.patch import Patch as Patch
 from .spectra.patch_file import load_patch as load_patch, save_patch as save_patch
+from .spectra.polarisation import Polarisation as Polarisation
 from .spectra.simulations import FastSource as FastSource, PatchSkies as PatchSkies
+from .spectra.spectra_file import load_spectra as load_spectra
 from .units import UNSEEN as UNSEEN

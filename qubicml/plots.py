@@ -6,32 +6,56 @@ from typing import Any
 import numpy as np
 from ducc0.healpix import Healpix_Base
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.astrometry import turn_to
 
-IMAGE_PIXELS = 320
+IMAGE_PIXELS, GRATICULE_POINTS = 320, 61
 COLOURS = colormaps["RdBu_r"].with_extremes(bad="0.85")
+
+
+def _directions(patch: NDArray, side: int) -> NDArray:
+    """(row, column, xyz) of an image in equal-area projection about the `patch` of a RING map."""
+    vectors = Healpix_Base(round((len(patch) / 12) ** 0.5), "RING").pix2vec(np.flatnonzero(patch))
+    x, y, z = vectors.mean(0)
+    rotation = turn_to(np.degrees(np.arctan2(y, x)), np.degrees(np.arctan2(z, np.hypot(x, y))), 0)
+    reach = 1.03 * np.sqrt(2 - 2 * (vectors @ rotation[2]).min())
+    # North is up and east is left, as on the sky.
+    south, west = np.mgrid[-reach : reach : side * 1j, -reach : reach : side * 1j]
+    square = np.minimum(south**2 + west**2, 4)
+    scale = np.sqrt(1 - square / 4)
+    return np.dstack([scale * south, -scale * west, 1 - square / 2]) @ rotation
 
 
 def project_patch(values: NDArray, patch: NDArray) -> NDArray:
     """An image of a RING map in equal-area projection about its `patch`, and NaN outside it."""
     grid = Healpix_Base(round((len(patch) / 12) ** 0.5), "RING")
-    vectors = grid.pix2vec(np.flatnonzero(patch))
-    x, y, z = vectors.mean(0)
-    rotation = turn_to(np.degrees(np.arctan2(y, x)), np.degrees(np.arctan2(z, np.hypot(x, y))), 0)
-    reach = 1.03 * np.sqrt(2 - 2 * (vectors @ rotation[2]).min())
-    # North is up and east is left, as on the sky.
-    south, west = np.mgrid[-reach : reach : IMAGE_PIXELS * 1j, -reach : reach : IMAGE_PIXELS * 1j]
-    square = np.minimum(south**2 + west**2, 4)
-    scale = np.sqrt(1 - square / 4)
-    pixels = grid.vec2pix(np.dstack([scale * south, -scale * west, 1 - square / 2]) @ rotation)
+    pixels = grid.vec2pix(_directions(patch, IMAGE_PIXELS))
     return np.where(patch[pixels], values[pixels], np.nan)
+
+
+def draw_coordinates(axis: Axes, patch: NDArray, labels: bool = True) -> None:
+    """Lines of longitude and latitude over an image from `project_patch`."""
+    x, y, z = np.moveaxis(_directions(patch, GRATICULE_POINTS), -1, 0)
+    places, middle = np.linspace(0, IMAGE_PIXELS - 1, GRATICULE_POINTS), GRATICULE_POINTS // 2
+    longitude = np.degrees(np.arctan2(y, x))
+    turned = (longitude - longitude[middle, middle] + 180) % 360 - 180
+    # The mask hides the meridian at which the longitude jumps.
+    longitude = np.ma.masked_where(np.abs(turned) > 150, turned + longitude[middle, middle])
+    names = (lambda value: f"{value % 360:g}°"), (lambda value: f"{value:+g}°".replace("-", "−"))
+    for angles, name in zip((longitude, np.degrees(np.arcsin(z.clip(-1, 1)))), names, strict=True):
+        levels = MaxNLocator(5, steps=[1, 2, 3, 5, 10]).tick_values(angles.min(), angles.max())
+        style: dict[str, Any] = dict(colors="k", linewidths=0.4, linestyles="dotted")
+        lines = axis.contour(places, places, angles, levels, **style)
+        if labels:
+            axis.clabel(lines, fmt=name, fontsize="x-small")
 
 
 def plot_detectors(
@@ -87,6 +111,7 @@ def plot_comparison(truth: Any, estimates: Mapping[str, Any], patch: NDArray, na
         panels = truths[label], np.asarray(estimate), residuals[label]
         for axis, title, values, limit in zip(row, titles, panels, limits, strict=True):
             axis.imshow(project_patch(values, patch), cmap=COLOURS, vmin=-limit, vmax=limit)
+            draw_coordinates(axis, patch, labels=axis is row[0])
             axis.set(title=title, xticks=[], yticks=[])
         row[0].set_ylabel(label, fontsize="large")
     for column in axes.T:

@@ -349,13 +349,23 @@ class RunSettings(Section):
     detector_scatter: dict[str, NonNegative] = {}
     # Calibration, cleaning and spectra
     fit: tuple[str, ...] = ()
+    outside_patch: bool = False
+    components: tuple[Literal["cmb", "dust", "synchrotron", "co"], ...] = ()
+    cleaner: bool = True
     instrument_skies: Annotated[int, Field(ge=2, le=1000)] = 4
     training_skies: Annotated[int, Field(ge=4, le=10_000)] = 120
     epochs: Annotated[int, Field(ge=1)] = 4
     error_skies: Annotated[int, Field(ge=4, le=100_000)] = 200
     ell_min: Annotated[int, Field(ge=4)] = 20
+    ell_max: Annotated[int, Field(le=520)] = 260
     bin_width: Annotated[int, Field(ge=10)] = 20
     pixel_window: bool | None = None
+
+    @model_validator(mode="after")
+    def _holds_a_bin(self) -> Self:
+        if self.ell_min + self.bin_width > self.ell_max:
+            raise ValueError("run.ell_max must be at least run.ell_min + run.bin_width")
+        return self
 
     @property
     def observations(self) -> tuple[Path, ...]:
@@ -442,6 +452,11 @@ class Settings(Sections):
         if chosen.spectrum_is_open and chosen.sub_bands > chosen.maps:
             return self.replace(instrument={"spectrum": "free"})
         return self
+
+    def seeded(self) -> Self:
+        """With `run.seed` for the scan and the noise, if they have none."""
+        unseeded = [name for name in ("scan", "noise") if getattr(self, name).seed is None]
+        return self.replace(**{name: {"seed": self.run.seed} for name in unseeded})
 
     @model_validator(mode="after")
     def _truth_holds_the_maps(self) -> Self:

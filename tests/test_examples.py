@@ -65,6 +65,7 @@ def test_spectral_imaging(run, tmp_path):
         "real-skies",
         "components",
         "pipeline",
+        "spectra",
         "cleaner",
     ],
 )

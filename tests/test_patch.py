@@ -31,8 +31,10 @@ detector_scatter = {gain = 0.01}
 instrument_skies = 3
 training_skies = 40
 epochs = 1
-error_skies = 60
 external = [{}]
+[likelihood]
+steps = 60
+discard = 10
 """
 
 
@@ -161,19 +163,23 @@ def test_an_upper_limit_leaves_out_negative_r():
 def test_a_run_finds_r_and_records_itself(finished):
     result = json.loads((finished / "result.json").read_text())
     assert abs(result["r"]["value"] - 0.1) < 3 * result["r"]["sigma"]
-    for row in map(result["spectra"].get, ("TT", "EE", "BB", "TE")):
-        assert (np.abs(np.subtract(row["value"], row["lensed"])) < 4 * np.array(row["sigma"])).all()
+    for row in map(result["spectra"].get, ("TT", "EE", "BB", "TE", "TB", "EB")):
+        theory = row["lensed"] + 0.1 * np.array(row["tensor"])
+        assert (np.abs(row["value"] - theory) < 4 * np.array(row["sigma"])).all()
+    assert min(result["spectra"]["BB"]["lensed"]) > 0
+    stored = qubicml.load_spectra(finished / "spectra.safetensors")
+    assert qubicml.Likelihood(stored.powers).fit().r.summary() == pytest.approx(result["r"])
     record = json.loads((finished / "run.json").read_text())
     assert record["settings"]["noise"]["seed"] == 0 and "torch" in record["versions"]
     page = (finished / "report.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") == 10
+    assert page.count('src="data:image/png') == page.count("src=") == 14
 
 
 @pytest.mark.slow
 def test_a_run_stopped_in_each_stage_ends_as_an_unbroken_one(
     settings, finished, tmp_path, monkeypatch
 ):
-    for name in OUTPUTS:
+    for name in [name for name in OUTPUTS if name != "components"]:
         stage = getattr(Run, name)
 
         def stopped(self, fingerprint, stage=stage):
@@ -194,7 +200,28 @@ def test_only_stages_whose_inputs_changed_are_redone(settings, copy):
     assert stages_done(settings, copy) == []
     (copy / "cmb.fits").unlink()
     assert stages_done(settings, copy) == ["cleaning"]
-    assert stages_done(settings.replace(run={"error_skies": 9}), copy) == ["spectra", "report"]
+
+
+@pytest.mark.slow
+def test_stages_that_are_dropped_leave_no_files(settings, copy):
+    changed = settings.replace(run={"ell_min": 24})
+    assert stages_done(changed, copy) == ["spectra", "report"]
+    given = {"fit": [], "detector_scatter": {}, "cleaner": False, "components": ["cmb", "dust"]}
+    assert "components" in stages_done(settings.replace(run=given), copy)
+    assert not {"fit.json", "cleaner.safetensors", "cmb.fits"} & {x.name for x in copy.iterdir()}
+    result = json.loads((copy / "result.json").read_text())
+    assert abs(result["r"]["value"] - 0.1) < 3 * result["r"]["sigma"]
+    assert "beta_dust = 1.5" in (copy / "report.html").read_text()
+
+
+def test_a_deep_patch_and_its_first_bin(patch):
+    """Inverting the coupling can leave a steep spectrum, or lensing beside E, negative in a bin."""
+    steep = patch.noise_spectra * (1 + 1e6 / (1 + np.arange(96)) ** 4)[:, None, None]
+    deep = replace(patch, sigma=patch.sigma / 10, noise_spectra=steep)
+    analysis = qubicml.Analysis(deep, 8, 10)
+    powers = analysis.measure(qubicml.FastSource(deep).halves(0)[0])
+    assert np.isfinite(analysis.tensor_ratio(powers)).all()
+    assert (analysis.spectra(powers).lensed[2] > 0).all()
 
 
 @pytest.mark.slow

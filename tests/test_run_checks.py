@@ -1,6 +1,5 @@
 """A run gives no r from maps that fail its checks."""
 
-import json
 from dataclasses import replace
 
 import healpy
@@ -14,10 +13,6 @@ from qubicml.data.splits import halves
 INSTRUMENT = {"config": "FI", "type": "DB", "sub_bands": 2, "maps": 2}
 
 
-class Passed(Exception):
-    pass
-
-
 @pytest.fixture(scope="module")
 def good():
     acquisition = make_acquisition(16, instrument=INSTRUMENT, noise={"years": 30})
@@ -26,24 +21,18 @@ def good():
 
 
 def checks_of(observation, folder):
-    """Runs as far as the training."""
-
-    def announce(stage, outcome):
-        if stage == "training":
-            raise Passed
-
     qubicml.write_observation(folder / "obs.h5", observation)
-    settings = qubicml.Settings(run={"observation": folder / "obs.h5", "instrument_skies": 2})
-    with pytest.raises(Passed):
-        qubicml.run(settings, folder, overwrite=True, announce=announce)
-    return json.loads((folder / "run.json").read_text())["stages"]["checks"]["details"]
+    settings = qubicml.Settings(
+        run={"observation": folder / "obs.h5", "cleaner": False}, likelihood={"steps": 210}
+    )
+    return qubicml.run(settings, folder, overwrite=True)
 
 
 @pytest.mark.slow
 def test_offsets_are_marginalised_and_pass(good, tmp_path):
     offsets = np.random.default_rng(0).normal(0, 10 * good.noise.sigma[..., None])
     found = checks_of(replace(good, tod=good.tod + offsets), tmp_path)
-    for test in found["null"].values():
+    for test in found["checks"]["null"].values():
         assert abs(test["ratio"] - 1) < 3 * test["sigma"]
     assert not found["doubts"]
 

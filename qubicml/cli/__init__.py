@@ -17,6 +17,7 @@ __all__ = ["NOT_CONVERGED", "app", "main"]
 app = new_app("From QUBIC's timelines to maps of the sky.")
 app.command()(running.init)
 app.command()(running.run)
+app.command()(running.forecast)
 app.command()(observing.simulate)
 app.command("import")(observing.import_)
 app.command()(inspecting.inspect)

@@ -1,4 +1,4 @@
-"""The commands `init` and `run`."""
+"""The commands `init`, `run` and `forecast`."""
 
 import sys
 from importlib.resources import files
@@ -9,7 +9,7 @@ from typer import Exit, Option
 
 import qubicml
 from qubicml.cli.common import NOT_CONVERGED, Calibration, Memory, SettingsFile
-from qubicml.console import Device, Output, Overwrite, stages
+from qubicml.console import Device, Output, Overwrite, check_outputs, stages
 from qubicml.pipeline.ledger import write_text
 from qubicml.ranks import world
 
@@ -60,3 +60,34 @@ def run(
     print(
         f"r = {value:.3f} ± {sigma:.3f}, and r < {limit:.3f} at 95%: see {output / 'report.html'}"
     )
+
+
+def forecast(
+    settings: SettingsFile,
+    output: Output,
+    components: Annotated[
+        str, Option(help="The sky, as simulated and as fitted: cmb, dust and synchrotron.")
+    ] = "cmb,dust",
+    realisations: Annotated[
+        int, Option(min=0, help="Also measure r on so many skies. The same command resumes.")
+    ] = 0,
+    calibration: Calibration = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """σ(r) for these settings, and the least that their timelines allow."""
+    check_outputs([output], [settings], True)
+    chosen = qubicml.read_settings(settings, calibration)
+
+    def announce(done: int) -> None:
+        if done and not world().rank:
+            print(f"{done} of {realisations} realisations", flush=True)
+
+    result = qubicml.forecast(chosen, output, components, realisations, overwrite, announce)
+    if world().rank:
+        return
+    print(f"{output}: σ(r) = {result['r']['sigma']:.3g}, and its bound is {result['bound']:.3g}")
+    if found := result.get("realisations"):
+        print(
+            f"on {found['count']} skies, r has a bias of {found['bias']:.2g} and a scatter of "
+            f"{found['scatter']:.3g}, and its 68% interval holds {found['within_68']:.0%}"
+        )

@@ -1,16 +1,15 @@
-"""What maps must pass, beyond χ², before a run takes r from them."""
+"""What timelines must pass, beyond χ², before a run takes r from them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from inverses.solvers.normal import reader
 from qubicml.mapmaking.gains import measure_gains
-from qubicml.spectra.analysis import Analysis
-from qubicml.spectra.instrument import InstrumentSource
-from qubicml.spectra.null_test import null_tests
+from qubicml.mapmaking.map_maker import MapMaker
+from qubicml.spectra.likelihood import Likelihood
+from qubicml.spectra.polarisation import Polarisation
 
 # Errors in the gains are taken as real from so many standard deviations.
 SIGNIFICANT = 5
@@ -20,33 +19,25 @@ ADVICE = 'measure them, with fit = ["gain:detector"] in [run]'
 
 
 @torch.no_grad()
-def check_maps(
-    instrument: InstrumentSource,
-    analysis: Analysis,
-    halves: NDArray,
-    joined: Callable[[NDArray], NDArray],
-) -> dict[str, Any]:
+def check_timelines(maker: MapMaker, sky: Tensor, polarisation: Polarisation) -> dict[str, Any]:
     """The figures of each check, with the `failures` and `doubts` in words.
 
-    `halves` are the instrument's maps of two splits, and `joined` adds the external bands to such
-    maps. Errors in the gains hardly raise χ², since the sky is a small part of each sample,
-    yet turn I into Q and U. So they are measured, and r is found again without their effect.
+    `sky` is the maker's solution. Errors in the gains hardly raise χ², since the sky is a small
+    part of each sample, yet turn I into Q and U. So they are measured, and r is found again without
+    their effect.
     """
-    maker, failures, doubts = instrument.maker, list[str](), list[str]()
-    dataset, equations = maker.dataset, maker.equations
-    sky = maker.solve(dataset.read)[0].sky
+    dataset, equations, failures, doubts = maker.dataset, maker.equations, list[str](), list[str]()
     gains, shift = measure_gains(dataset, equations, sky), 0.0
     if gains.significance > SIGNIFICANT:
-        signal = equations.observed(sky)
+        signal = reader(equations.observed(sky), equations.chunks)
 
         def from_gains(number: int) -> Tensor:
-            seen = signal(number) if callable(signal) else signal
-            errors = torch.from_numpy(gains.errors[dataset.chunks[number].member])
-            return seen * errors.to(seen.dtype).reshape(*seen.shape[:-1], 1)
+            seen, errors = signal(number), gains.errors[dataset.chunks[number].member]
+            return seen * torch.from_numpy(errors).to(seen.dtype).reshape(*seen.shape[:-1], 1)
 
-        mended = instrument.reconstruct_halves(lambda n: dataset.read(n) - from_gains(n))
         given, right = (
-            analysis.tensor_ratio(analysis.measure(joined(x))) for x in (halves, mended)
+            Likelihood(powers, polarisation.settings.likelihood).fit().r
+            for powers in (polarisation.powers, *polarisation.powers_without([from_gains]))
         )
         shift = abs(given.value - right.value) / right.sigma
         found = (
@@ -55,7 +46,7 @@ def check_maps(
         if shift > DOUBTFUL_SHIFT:
             (failures if shift > GREATEST_SHIFT else doubts).append(f"{found}: {ADVICE}")
 
-    nulls = null_tests(analysis, joined(halves))
+    nulls = polarisation.null_tests
     if failed := [name for name, test in nulls.items() if not test.passed]:
         excess = " and ".join(f"{nulls[name].ratio:.3g} in {name}" for name in failed)
         failures.append(
@@ -66,6 +57,7 @@ def check_maps(
     return {
         "null": {name: test._asdict() | {"allowed": test.allowed} for name, test in nulls.items()},
         "gains": {"scatter": gains.scatter, "significance": gains.significance, "r_shift": shift},
+        "noise_factors": polarisation.noise_factors.tolist(),
         "failures": failures,
         "doubts": doubts,
     }

@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -52,11 +52,25 @@ class Ledger:
     def _save(self) -> None:
         write_text(self.path, json.dumps(self.about | {"stages": self.stages}, indent=1))
 
-    def claim(self, outputs: Mapping[str, list[str]]) -> None:
-        """Refuse now to replace a file of each stage's that no earlier run wrote."""
+    def claim(self, outputs: Mapping[str, list[str]], inputs: Sequence[Path]) -> None:
+        """Refuse now to replace a file of each stage's that no earlier run wrote.
+
+        What an earlier run wrote and this one will not is removed, unless it was changed since or
+        is among the `inputs`.
+        """
         for name, files in outputs.items():
             for file in set(files) - set(self.stages.get(name, {}).get("outputs", ())):
                 require_writable(self.folder / file, self.overwrite)
+        kept = {path.resolve() for path in inputs}
+        for name, stage in list(self.stages.items()):
+            stale = [file for file in stage["outputs"] if file not in outputs.get(name, ())]
+            for file, found in self._written(stale).items():
+                path = (self.folder / file).resolve()
+                ours = path.parent == self.folder.resolve() and path not in kept
+                if ours and found and found == stage["outputs"][file]:
+                    path.unlink()
+            if name not in outputs:
+                del self.stages[name]
 
     def _written(self, outputs: list[str]) -> dict[str, Any]:
         paths = {file: self.folder / file for file in outputs}

@@ -10,16 +10,20 @@ COSMOLOGY = dict(H0=67.36, ombh2=0.02237, omch2=0.12, tau=0.0544, As=2.1e-9, ns=
 UNCERTAINTY = dict(H0=0.54, ombh2=0.00015, omch2=0.0012, tau=0.0073, As=3e-11, ns=0.0042)
 
 
-@lru_cache(maxsize=8)
 def cmb_spectra(lmax: int, r: float = 0.0) -> NDArray:
     """Lensed C_ℓ in µK², as rows TT, EE, BB and TE from ℓ = 0, for the tensor-to-scalar ratio r."""
-    import camb
-
     if r < 0:
         raise ValueError(f"r cannot be negative, and is {r}")
     # Lensing's B modes at low ℓ come from E modes up to about ℓ = 2000.
+    return _from_camb(max(lmax, 2000), float(r))[:, : lmax + 1]
+
+
+@lru_cache(maxsize=8)
+def _from_camb(lmax: int, r: float) -> NDArray:
+    import camb
+
     parameters = camb.set_params(
-        **COSMOLOGY, r=r, WantTensors=r > 0, lmax=max(lmax, 2000), lens_potential_accuracy=1
+        **COSMOLOGY, r=r, WantTensors=r > 0, lmax=lmax, lens_potential_accuracy=1
     )
     spectra = camb.get_results(parameters).get_total_cls(lmax, CMB_unit="muK", raw_cl=True)
     spectra = np.ascontiguousarray(spectra.T)

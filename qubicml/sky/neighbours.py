@@ -8,6 +8,8 @@ from scipy import sparse
 # The pixel itself, then its neighbours from the south-west: those that share an edge count double.
 NEIGHBOUR_WEIGHTS = np.array([4.0, 2, 1, 2, 1, 2, 1, 2, 1])
 
+SMOOTHING_DEG = 1.0
+
 
 def neighbours(nside: int, pixels: NDArray) -> sparse.csr_array:
     """The weights of each RING pixel's neighbours among `pixels`."""
@@ -17,3 +19,11 @@ def neighbours(nside: int, pixels: NDArray) -> sparse.csr_array:
     rows, sides = np.nonzero(places[around] >= 0)
     entries = NEIGHBOUR_WEIGHTS[sides], (rows, places[around[rows, sides]])
     return sparse.csr_array(entries, shape=(len(pixels), len(pixels)))
+
+
+def smoothed(values: NDArray, nside: int, pixels: NDArray) -> NDArray:
+    """Averaged over neighbours, with zero outside `pixels`, so that it falls toward every hole."""
+    around, side = neighbours(nside, pixels) / 16, np.degrees(np.sqrt(np.pi / 3) / nside)
+    for _ in range(round(2 * (SMOOTHING_DEG / side) ** 2) + 1):
+        values = around @ values
+    return values

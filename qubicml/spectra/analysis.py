@@ -1,6 +1,6 @@
 """The CMB's spectra and r, from maps of the two halves of the data.
 
-Neither passes through a cleaner's network, whose maps lean toward the skies that it learnt from.
+This needs no timelines, and gives about twice the σ(r) of `Polarisation`.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,11 @@ from qubicml.sky.cmb import cmb_spectra, tensor_spectra
 from qubicml.sky.foregrounds import DUST
 from qubicml.spectra.band_weights import INDEX_SIGMA, band_weights, dust_spectrum
 from qubicml.spectra.bandpowers import Bandpowers
-from qubicml.spectra.likelihood import CrossSpectra, TensorRatio, least_squares
+from qubicml.spectra.cross_spectra import CrossSpectra, least_squares
+from qubicml.spectra.likelihood import TensorRatio
 from qubicml.spectra.patch import Patch
 from qubicml.spectra.simulations import PatchSource
+from qubicml.spectra.wiener import matrix_power
 from qubicml.units import missing, nan_where_masked
 
 BB = 2
@@ -62,12 +64,20 @@ class Analysis:
         beams = left[..., None] * right[..., None, :]
         flat = np.tile(self.bandpowers.flat, (4, 1))
         theories = cmb_spectra(harmonics.lmax), tensor_spectra(harmonics.lmax)
-        self.theory = np.array([self._binned(spectra) for spectra in theories])
+        #: Each spectrum's own theory, and what the others' changes within a bin leak into it.
+        alone = np.eye(4)[..., None]
+        self.theory = np.array(
+            [np.einsum("ssb->sb", [self._binned(x * row) for row in alone]) for x in theories]
+        )
+        self.leakage = self._binned(theories[0]) - self.theory[0]
         self.lensed, self.tensor, self.dust, self.flat = (
             self._binned(spectra[..., None, None] * beams)
             for spectra in (*theories, DUST.spectra(harmonics.lmax), flat)
         )
-        noise = self._binned(patch.noise_power(weights, half=True)[ROWS[1]])
+        # Decoupling the bins could leave the noise with a negative variance, so they are averaged.
+        noise = self.bandpowers.averaged(patch.noise_power(weights, half=True)[ROWS[1]])[
+            :, self.used
+        ]
         external = np.arange(len(patch.bandpasses)) >= own
         # Both halves hold the same external maps, and so the same noise in them.
         self.common_noise, self.noise = noise * np.diag(external), noise * ~np.diag(external)
@@ -95,7 +105,7 @@ class Analysis:
 
     def _whitening(self, row: int, signal: NDArray) -> NDArray:
         return self.cross_spectra.whitening(
-            signal + self.common_noise[row], self.noise[row], self.modes
+            matrix_power(signal, 1) + self.common_noise[row], self.noise[row], self.modes
         )
 
     def _fit(self, powers: NDArray) -> tuple[TensorRatio, float, float]:
@@ -158,7 +168,9 @@ class Analysis:
             )
             data = whitening @ self.cross_spectra(powers[row])[..., None]
             value[row] = (np.linalg.pinv(design) @ data)[:, 0, 0]
-        return PatchSpectra(self.bandpowers.ell[self.used], value, self.scatter, *self.theory)
+        return PatchSpectra(
+            self.bandpowers.ell[self.used], value - self.leakage, self.scatter, *self.theory
+        )
 
     def calibrate(
         self, source: PatchSource, skies: int = 200, callback: Callable[[], None] | None = None

@@ -43,7 +43,8 @@ class Bandpowers:
             ]
         )
         self._decoupling = np.linalg.inv(coupling @ np.kron(np.eye(4), (inside * self.flat).T))
-        self._windows = self._decoupling @ coupling
+        #: (spectrum × bin, spectrum × ℓ): what each C_ℓ adds to each band power.
+        self.windows = self._decoupling @ coupling
 
     def analyse(self, maps: NDArray) -> NDArray:
         """The a_ℓm of maps (band, IQU, pixel), weighted, and less the weighted mean of I."""
@@ -61,7 +62,11 @@ class Bandpowers:
         """(spectrum, bin) between two maps (IQU, pixel)."""
         return self.between(self.analyse(first[None]), self.analyse(second[None]))[..., 0, 0]
 
+    def averaged(self, spectra: NDArray) -> NDArray:
+        """The plain mean of D_ℓ in each bin, for C_ℓ as (spectrum, ℓ, ...)."""
+        return np.einsum("bl,sl...->sb...", self._binning, spectra)
+
     def expected(self, spectra: NDArray) -> NDArray:
         """The mean band powers (spectrum, bin, ...) of a sky with C_ℓ as (spectrum, ℓ, ...)."""
-        flat = spectra.reshape(self._windows.shape[1], -1)
-        return (self._windows @ flat).reshape(4, -1, *spectra.shape[2:])
+        flat = spectra.reshape(self.windows.shape[1], -1)
+        return (self.windows @ flat).reshape(4, -1, *spectra.shape[2:])

@@ -128,18 +128,16 @@ class InstrumentSource(PatchSource):
         The noise is whatever reconstruction leaves on `skies` skies. `errors` is a `MapErrors` to
         draw the calibration's errors from. `callback` is called after each sky.
         """
-        patch, own, whole, halves = self.patch, self.patch.own_bands, [], []
+        patch, own, residuals = self.patch, self.patch.own_bands, []
         for number in range(skies):
             tod, expected, *_ = self._observe(self.generator(number, "noise"))
-            found, passes = self._solve([self.maker.unmixing, *self.halves_of_data], tod)
-            whole.append(found[0] - expected[:own])
-            halves.extend(found[1:] - expected[:own])
+            found, passes = self._solve([self.maker.unmixing], tod)
+            residuals.append(found[0] - expected[:own])
             if callback:
                 callback()
         noise_spectra, beams = patch.noise_spectra.copy(), patch.beams.copy()
-        noise_spectra[..., :own, :own] = [
-            self._noise_spectra(residuals) for residuals in (whole, halves)
-        ]
+        whole = self._noise_spectra(residuals)
+        noise_spectra[..., :own, :own] = whole, 2 * whole  # a half has half the samples
         beams[:own] *= self._transfer(passes)
         systematics = np.zeros((SYSTEMATICS_DRAWS if errors else 0, *patch.sigma.shape))
         for number, draw in enumerate(systematics):

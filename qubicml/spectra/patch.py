@@ -18,12 +18,11 @@ from qubicml.data.external import pixel_noise
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.settings import ExternalBand, Settings
-from qubicml.sky.neighbours import neighbours
+from qubicml.sky.neighbours import smoothed
 from qubicml.units import missing, nan_where_masked
 
 # The rim around the patch ends at this fraction of the peak coverage, where the taper reaches zero.
 RIM_COVERAGE = 0.03
-DEPTH_SMOOTHING_DEG = 1.0
 MIN_PIXELS = 100
 NOISE_TOLERANCE = 0.25  # between the maps given and those that a model was made for
 #: The rows T, E and B, or I, Q and U, in terms of temperature and polarisation.
@@ -78,7 +77,7 @@ class Patch:
         require_cleanable(acquisition.settings, external)
         solved = np.flatnonzero(~missing(maps.sigma).any((0, 1)))
         relative = (maps.coverage / maps.coverage.max(-1, keepdims=True)).min(0)
-        depth = _smoothed(relative[solved], nside, solved)
+        depth = smoothed(relative[solved], nside, solved)
         pixels, depth = solved[depth > RIM_COVERAGE], depth[depth > RIM_COVERAGE]
         deep = relative[pixels] > PATCH_SHARE
         if deep.sum() < MIN_PIXELS:
@@ -199,11 +198,3 @@ class Patch:
 
 def _listed(frequencies: Any) -> str:
     return ", ".join(f"{frequency:.0f}" for frequency in frequencies)
-
-
-def _smoothed(values: NDArray, nside: int, pixels: NDArray) -> NDArray:
-    """Averaged over neighbours, with zero outside `pixels`, so that it falls toward every hole."""
-    around, side = neighbours(nside, pixels) / 16, np.degrees(np.sqrt(np.pi / 3) / nside)
-    for _ in range(round(2 * (DEPTH_SMOOTHING_DEG / side) ** 2) + 1):
-        values = around @ values
-    return values
