@@ -30,7 +30,9 @@ from qubicml.mapmaking.mistakes.search import Diagnosis, search
 # from which it is a sign, and from which an empty map beside it needs no known cause.
 SHARED, MOSTLY_SHARED = 0.05, 0.15
 # A map is empty if I scatters by less than so many σ, with a σ in µK that would show the CMB.
-EMPTY_SCATTER, DEEP_UK = 3.0, 10.0
+EMPTY_SCATTER, DEEP_UK = 3.0, 15.0
+# With a σ above this, no mistake about the diffuse sky could show, while the atmosphere would.
+SHALLOW_UK = 1000.0
 # It follows the signal if that explains so many standard deviations of it, and this share of χ².
 SIGNIFICANT, FOLLOWED = 10, 0.005
 MOST_SAMPLES = 2**13  # of a chunk, on which neighbours are compared
@@ -46,10 +48,14 @@ def absorbed_mistake(
     estimated = [member.noise != member.stated_noise for member in dataset.members]
     if not any(estimated):
         return None
+    scatter, sigma = _levels(equations, sky, covariance)
+    if sigma.min() > SHALLOW_UK:
+        return None
+    empty = np.all((scatter < EMPTY_SCATTER * sigma) & (sigma < DEEP_UK))
     shared, lag = (np.where(estimated, x, -np.inf) for x in _signs(dataset, equations, sky))
     least = FOLLOWED * equations.valid_samples
     worst = np.maximum(shared / SHARED, lag / max(SIGNIFICANT**2, least / len(dataset)))
-    member, empty = dataset.members[worst.argmax()], _is_empty(equations, sky, covariance)
+    member = dataset.members[worst.argmax()]
     gains = measure_gains(dataset, equations, sky)
     uneven = gains.significance > SIGNIFICANT and gains.excess > least
     if not (worst.max() > 1 or empty or uneven):
@@ -78,14 +84,15 @@ def _cause(member: Member) -> Diagnosis | None:
     return found if (1 + slack) * after < found.chi_squared else None
 
 
-def _is_empty(equations: MapEquations, sky: Tensor, covariance: PixelCovariance) -> bool:
+def _levels(equations: MapEquations, sky: Tensor, covariance: PixelCovariance) -> NDArray:
+    """The scatter of I and its σ on each patch, in µK, as (2, map)."""
     maps, variances = equations.by_map(sky)[:, 0], equations.diagonal_of(covariance.blocks)[:, 0]
     levels = [
-        (values[patch].std(), variance[patch].mean().sqrt())
+        (values[patch].std(correction=0).item(), variance[patch].mean().sqrt().item())
         for values, variance, patch in zip(maps, variances, equations.patch, strict=True)
-        if patch.sum() > 1
+        if patch.any()
     ]
-    return all(scatter / EMPTY_SCATTER < sigma < DEEP_UK for scatter, sigma in levels)
+    return np.transpose(levels)
 
 
 @torch.no_grad()
