@@ -195,7 +195,7 @@ def test_a_source_smaller_than_a_pixel_is_not_taken_for_glitches(sound):
     observation = qubicml.Observation.from_timelines(coarse, sound[0].tod + source)
     glitchy = spoiled(observation, FAULTS["glitch"][0])
     cuts = qubicml.reconstruct(glitchy).cuts
-    assert cuts.events["glitches"] == 1 and cuts.samples < 10
+    assert cuts.events["glitches"] == 1 and cuts.samples < 10 and cuts.templates == (0, 0)
 
 
 def test_a_bright_source_keeps_its_flux(sound):
@@ -205,6 +205,16 @@ def test_a_bright_source_keeps_its_flux(sound):
     maps = qubicml.reconstruct(observed(acquisition, sky))
     assert maps.status is qubicml.Status.CONVERGED and not maps.cuts
     assert maps.sky[0, 0, centre] == pytest.approx(1e4, rel=0.01)
+
+
+def test_a_glitch_on_a_bright_source_is_cut(sound):
+    acquisition, sky = sound[0].acquisition, random_sky(sound[0].acquisition)
+    sky[0, sound[1].coverage[0].argmax()] = 1e4
+    observation = observed(acquisition, sky)
+    tod = observation.tod.copy()
+    tod.flat[tod.argmax()] *= 2
+    maps = qubicml.reconstruct(replace(observation, tod=tod))
+    assert maps.cuts.events["glitches"] == 1 and maps.cuts.samples < 10
 
 
 def test_a_bright_monopole(sound):

@@ -27,6 +27,7 @@ ROUGH_SKY = 0.5
 FOLLOWED, LAGS = 0.01, 4
 # The factor on the power that a template other than the offset needs, in the rough stage.
 ROUGH_MARGIN = 30.0
+FASTEST_FALL = 3.0  # of the scatter that events are judged by, below the last round's residual
 
 
 class Stage(IntEnum):
@@ -46,7 +47,7 @@ class ChunkCleaning:
     """Finds `repairs` for each scan, and `noise`, which is the `stated` model if there is one.
 
     `signals` are in the chunk's shape, and `absorbed` is by how much their map has lowered the
-    residual's noise.
+    residual's noise. `earlier_level` is the residual's RMS in W, in the round before that map.
     """
 
     def __init__(
@@ -56,11 +57,15 @@ class ChunkCleaning:
         stated: NoiseModel | None,
         absorbed: float,
         stage: Stage,
+        earlier_level: float,
     ) -> None:
         self.acquisition, self.shape = chunk.geometry.bare(), chunk.tod_shape
         self.absorbed, self.scans = absorbed, scans_of(chunk)
         self.margin = ROUGH_MARGIN if stage is Stage.ROUGH else 1.0
-        self.searches = self._search(chunk, signals, stated)
+        # A map is only as good as the noise that it was weighted by. It may lack a bright source,
+        # which would then be cut as glitches, and so be lacking from every later map.
+        least = earlier_level / FASTEST_FALL if stage is Stage.ROUGH and not stated else 0.0
+        self.searches = self._search(chunk, signals, stated, least)
         noise, levels, templates = (
             self._as_stated(stated, signals, stage is Stage.FINAL) if stated else self._estimate()
         )
@@ -77,7 +82,7 @@ class ChunkCleaning:
             self.repairs.append(ScanRepair(start, stop, cuts, own, amplitudes, model, search.level))
 
     def _search(
-        self, chunk: Chunk, signals: Signals, stated: NoiseModel | None
+        self, chunk: Chunk, signals: Signals, stated: NoiseModel | None, least_scatter: float
     ) -> list[ScanSearch]:
         def rows(values: Any, scan: slice) -> Any:
             return values if values is None else values.reshape(-1, self.shape[-1])[:, scan]
@@ -94,6 +99,7 @@ class ChunkCleaning:
                 Signals(*(rows(values, scan) for values in signals[:3])),
                 azimuth[scan],
                 None if stated is None else stated.sigma.ravel(),
+                least_scatter,
             )
             for scan in self.scans
         ]

@@ -31,6 +31,9 @@ WRONG_GAIN = 0.3  # or if its gain is this far from the typical one's
 MOST_CUT_SHARE = 0.5  # or if more than this share of its samples is lost
 SIGNIFICANT = 6.0  # standard deviations
 FITTING = 1.1  # the most that a good map leaves of the typical detector, over its stated noise
+# A guard is narrowed to this many times the misfit that it covers, if it is so many σ in so many
+# samples.
+GUARD_MARGIN, STRONG_GUARD, LEAST_GUARDED = 60.0, 100.0, 200
 JUMP_WINDOWS = 4 ** np.arange(1, 9)
 
 
@@ -49,7 +52,7 @@ class ScanSearch:
 
     Every threshold is set by the scatter of the residual itself, or by the typical detector. So an
     error in the model, which all detectors share, raises the thresholds and is not cut. `stated` is
-    each row's σ in W, unless it is to be estimated.
+    each row's σ in W, unless it is to be estimated. Events are judged by at least `least_scatter`.
     """
 
     events: list[Event]
@@ -63,7 +66,9 @@ class ScanSearch:
         signals: Signals,
         azimuth: NDArray,
         stated: NDArray | None,
+        least_scatter: float,
     ) -> None:
+        self._least_scatter = least_scatter
         self.most = Templates.most_for(azimuth)
         self.basis, self.stated = self.most.at(azimuth), stated
         self.residual = tod.astype(float) - signals.whole
@@ -86,15 +91,17 @@ class ScanSearch:
         self.events += [Event(row, 0, tod.shape[-1], cause) for row, cause in broken.items()]
         self.valid[list(broken)], self.grams[list(broken)] = False, 0
 
-    def _search(self, valid: NDArray, frozen: list[Event], guard: NDArray | None) -> NDArray:
+    def _search(
+        self, valid: NDArray, frozen: list[Event], guard: NDArray | None, widest: bool = True
+    ) -> NDArray:
         """Events hide under a steep baseline and spoil its fit, so the two are found in turns.
 
-        Returns what no template and no event explains.
+        Returns what no template and no event explains. The `widest` guard may yet be narrowed.
         """
         usable, smooth, counts = _without(valid, frozen), self.residual, [0]
         self.window, unsure = len(self.basis), np.zeros(valid.shape, bool)
         sigma = self._threshold(smooth, usable)
-        for _ in range(SEARCHES):
+        for number in range(SEARCHES):
             self.events = frozen + sudden_events(smooth, usable, sigma, guard)
             self.valid = _without(valid, self.events) & ~unsure
             self.grams = gram_matrices(self.basis, self.valid)
@@ -104,6 +111,10 @@ class ScanSearch:
             counts.append(len(self.events) - len(frozen))
             earlier, sigma = sigma, self._threshold(rest, self.valid)
             steady = counts[-1] == counts[-2] and (sigma >= 0.7 * earlier).all()
+            if guard is not None and widest and not number:
+                narrow = _narrowed(guard, rest, self.valid, sigma)
+                if narrow is not guard:
+                    return self._search(valid, frozen, narrow, widest=False)
             if guard is not None:
                 # What may be the sky's is not cut, but it must not sway the fits either.
                 size = np.abs(rest)
@@ -122,7 +133,7 @@ class ScanSearch:
         A poor map's error makes steps from pixel to pixel, which most neighbours do not show.
         """
         slow = scatter(values, valid, max(len(self.basis) // SLOW_LAGS, 2))
-        sigma = self._floored(scatter(values, valid))
+        sigma = self._floored(scatter(values, valid)).clip(self._least_scatter)
         return np.maximum(sigma, SLOW_SHARE * np.median(slow[slow > 0]) if slow.any() else 0)
 
     def _floored(self, sigma: NDArray) -> NDArray:
@@ -275,6 +286,20 @@ class ScanSearch:
             for x in sorted(self.events)
         ]
         return np.array(rows, CUT)
+
+
+def _narrowed(guard: NDArray, rest: NDArray, valid: NDArray, sigma: NDArray) -> NDArray:
+    """The guard, or less where the map fits its sources. One that is smaller than its pixel leaves
+    a residual in every sample of that pixel, and so in several per cent of those that are guarded.
+    """
+    strong = valid & (guard > STRONG_GUARD * sigma[:, None])
+    if np.count_nonzero(strong) < LEAST_GUARDED:
+        return guard
+    misfit = (np.abs(rest[strong]) - 3 * sigma[strong.nonzero()[0]]) / guard[strong]
+    factor = GUARD_MARGIN * np.quantile(misfit, 0.98)
+    if factor >= 1:
+        return guard
+    return np.minimum(guard, np.maximum(factor * guard, THRESHOLD * sigma[:, None]), dtype="f4")
 
 
 def _without(valid: NDArray, events: list[Event]) -> NDArray:

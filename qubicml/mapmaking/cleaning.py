@@ -106,7 +106,7 @@ def in_rounds(dataset: Dataset, explain: Callable[[Dataset], Explanation]) -> Da
     raw = dataset.with_noise([None] * count).with_repairs([None] * count)
     current = raw.with_noise(_rough_noise(raw, stated))
     for number in range(MOST_ROUNDS):
-        earlier, examine = current, partial(_examined, raw, stated, explain(current))
+        earlier, examine = current, partial(_examined, raw, stated, current, explain(current))
         stage = Stage.FINAL if number >= ROUGH_ROUNDS else stage
         current = examine(stage)
         if stage is Stage.ROUGH and _settled(earlier, current):
@@ -143,15 +143,20 @@ def _rough_noise(raw: Dataset, stated: list[NoiseModel | None]) -> list[NoiseMod
 
 
 def _examined(
-    raw: Dataset, stated: list[NoiseModel | None], explanation: Explanation, stage: Stage
+    raw: Dataset,
+    stated: list[NoiseModel | None],
+    earlier: Dataset,
+    explanation: Explanation,
+    stage: Stage,
 ) -> Dataset:
-    """With the repairs and the noise that a model's residual calls for."""
+    """With the repairs and the noise that the residual of a model of `earlier` calls for."""
     cleans, absorbed = raw.cleans, max(explanation.freedom, LEAST_FREEDOM) ** -0.5
 
     def examine(chunk: Chunk) -> tuple[NoiseModel, list[ScanRepair]]:
         signals, known = explanation.signals(chunk), stated[chunk.member]
         if cleans:
-            found = ChunkCleaning(chunk, signals, known, absorbed, stage)
+            level = np.median([x.level for x in earlier.repairs[chunk.member] or ()] or 0.0)
+            found = ChunkCleaning(chunk, signals, known, absorbed, stage, float(level))
             return found.noise, found.repairs
         residual = (chunk.read().numpy().reshape(chunk.tod_shape) - signals.whole) * absorbed
         return known or fit_noise(residual, chunk.whole_mask, chunk.geometry.bare()), []
