@@ -144,6 +144,19 @@ def test_a_dusty_bands_slope_is_solved_for():
     assert abs(width() - 1).max() < 0.2 and abs(width(spectrum="qubicsoft") - 1).max() < 0.2
 
 
+@pytest.mark.parametrize("years", [0.1, 3000])
+def test_noise_is_estimated_under_a_slope_without_inventing_offsets(years):
+    instrument = {"type": "MB", "sub_bands": 4}
+    model = make_acquisition(instrument=instrument, sky={"nside": 16}, noise={"years": years})
+    sky = qubicml.simulate_sky(16, model.instrument.frequencies * 1.6, seed=1)
+    stated = qubicml.observe(model, sky, seed=1)
+    maps = qubicml.reconstruct(qubicml.Observation(stated.acquisition, stated.tod))
+    assert not any(maps.cuts.zero_level_lost) and float(maps.chi_squared) == pytest.approx(
+        1, abs=0.05
+    )
+    assert widths(maps, qubicml.reconstruct(stated).sky).max() < 0.3
+
+
 def test_a_model_with_slopes_still_takes_maps():
     instrument = {"config": "FI", "type": "MB", "sub_bands": 2}
     built = make_acquisition(8, instrument=instrument, sky={"nside": 16})

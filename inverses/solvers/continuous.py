@@ -32,6 +32,8 @@ LENT_WEIGHT = 0.015
 # Timelines with no noise have unit weights. Against the prior they count as having this noise, in
 # µK through the brightest peak.
 NOISELESS_UK = 1.0
+# The detail's error hardly reaches the maps, so a pixel's modes of it count as at most so many.
+JUDGED_DETAILS = 3
 
 
 class ContinuousTerm(MapTerm):
@@ -88,12 +90,16 @@ class ContinuousEquations(MapEquations):
     """A = HᵀWH + Π on the unknowns of a `SkyBasis`, whose `sigma` gives all but the maps a prior.
 
     Solving for the rest marginalises it, in the maps and in their σ. `blocks`, `depth`, `patch`,
-    `by_map`, `embedding` and the like are the maps', and `prior` is on the maps.
+    `by_map`, `embedding` and the like are the maps', and `prior` is on the maps. `slack`
+    multiplies the basis's `sigma`.
     """
 
     term_class = ContinuousTerm
 
-    def __init__(self, model: Operator | Chunks, *arguments: Any, **options: Any) -> None:
+    def __init__(
+        self, model: Operator | Chunks, *arguments: Any, slack: float = 1, **options: Any
+    ) -> None:
+        self._slack = slack
         super().__init__(model, *arguments, **options)
         own = self.own_prior
         if self.prior_weights is None or self.prior_mean is None:
@@ -105,7 +111,7 @@ class ContinuousEquations(MapEquations):
     def _survey(self) -> None:
         super()._survey()
         basis, unweighted = self.gather(lambda x: (x.basis, bool((x.white.sigma == 1).all())))[0]
-        sigma = basis.sigma * (1 / (NOISELESS_UK * self.gain) if unweighted else 1)
+        sigma = self._slack * basis.sigma * (1 / (NOISELESS_UK * self.gain) if unweighted else 1)
         self.basis: SkyBasis = replace(basis, sigma=sigma)
         self.has_slopes = self.basis.map_places.step > 1
         #: Takes the maps out of a vector.
@@ -135,7 +141,8 @@ class ContinuousEquations(MapEquations):
 
     def sum_by_map(self, values: Tensor) -> Tensor:
         modes, maps = len(self.basis.sigma), self.map_space.bands or 1
-        return values.reshape(modes, maps, -1, values.shape[-1]).sum((0, 2))
+        sums = values.reshape(modes, maps, -1, values.shape[-1]).sum(2)
+        return sums[0] + sums[1:].sum(0) * min(JUDGED_DETAILS / max(modes - 1, 1), 1)
 
     @cached_property
     def data_blocks(self) -> Tensor:
@@ -187,6 +194,10 @@ class ContinuousEquations(MapEquations):
             root = inverse_root(blocks + prior, stokes)
             torch.matmul(root, root.mT, out=inverse)
         return inverses
+
+    @property
+    def residual_freedom(self) -> float:
+        return self.valid_samples - self.unknowns.sum()
 
     @cached_property
     def unknowns(self) -> NDArray:
@@ -240,8 +251,14 @@ def term_of(chain: Operator, *arguments: Any) -> MapTerm:
 
 
 def equations_of(
-    model: Operator | Chunks, *arguments: Any, continuous: bool = False, **options: Any
+    model: Operator | Chunks,
+    *arguments: Any,
+    continuous: bool = False,
+    slack: float = 1,
+    **options: Any,
 ) -> MapEquations:
     """`MapEquations` of the kind that suits a chain, or chunks that are said to be `continuous`."""
     continuous = is_continuous(model) if isinstance(model, Operator) else continuous
-    return (ContinuousEquations if continuous else MapEquations)(model, *arguments, **options)
+    if continuous:
+        return ContinuousEquations(model, *arguments, slack=slack, **options)
+    return MapEquations(model, *arguments, **options)

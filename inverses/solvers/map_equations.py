@@ -272,6 +272,11 @@ class MapEquations(NormalEquations):
         """The well-covered, solved pixels, as (map, pixel)."""
         return self.solved & torch.from_numpy(well_covered(self.coverage))
 
+    @property
+    def residual_freedom(self) -> float:
+        """The χ² that noise leaves in the timelines' residual."""
+        return self.degrees_of_freedom
+
     @cached_property
     def unknowns(self) -> NDArray:
         """For each group, the number of values that the timelines constrain: tr(D_data D⁻¹)."""

@@ -1,5 +1,6 @@
 """When a solve is good enough."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import cast
@@ -22,7 +23,9 @@ JUDGED_MARGIN = 3
 LEAST_PASSES = 3
 LEAST_AMPLIFICATION = 1.5
 # A smooth slope in frequency is nearly degenerate with its map, so its error weighs little in eᵀAe.
-SLOPE_CAUTION = 4
+# Such a solve goes on to this many times the passes. A lower bound on eᵀAe would instead wait for
+# the outskirts, whose residual falls far more slowly than the patch's error.
+SLOPE_PASSES = 1.25
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Monitor:
         self.projected, self.power, self.amplification = projected, power, amplification
         self.solution = Solution(torch.zeros_like(projected), Status.MAX_PASSES, 0)
         self._initial: float | None = None
+        self._last_pass: int | None = None
         self._sound = self.solution.sky
 
     def start(self, preconditioned: Tensor) -> None:
@@ -99,7 +103,11 @@ class Monitor:
             amplification = run.amplification(self.amplification)
             error = amplification * min(run.rhos[-1], JUDGED_MARGIN * judged)
             length, direction, left = self._last_step(run, amplification)
-            if converged := imbalance * error * left <= self._allowed(run):
+            within_noise = imbalance * error * left <= self._allowed(run)
+            if within_noise and self.power is not None and self._last_pass is None:
+                longer = SLOPE_PASSES if cast(MapEquations, self.equations).has_slopes else 1
+                self._last_pass = min(round(longer * solution.passes), self.stopping.max_passes)
+            if converged := solution.passes >= (self._last_pass or math.inf):
                 solution.sky = run.solution.add(direction, alpha=length)
         solution.status = Status.CONVERGED if converged else Status.MAX_PASSES
         return converged or solution.passes >= self.stopping.max_passes
@@ -144,5 +152,4 @@ class Monitor:
         # Each further map on a focal plane adds smooth modes whose errors eᵀAe weighs too little.
         neighbours = max(len(equations.patch) // equations.groups - 1, 1)
         allowed = self.stopping.noise_share * int(equations.patch.sum()) / neighbours
-        allowed /= SLOPE_CAUTION if equations.has_slopes else 1
         return allowed * min(chi_squared / freedom, 1.0)

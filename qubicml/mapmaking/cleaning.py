@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from inverses.solvers.conjugate_gradient import dot
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.monopole import solve_about_monopole
 from inverses.solvers.stopping import Stopping
@@ -35,6 +36,9 @@ from qubicml.mapmaking.trial_skies import TrialSkies
 MOST_ROUNDS = 10
 ROUGH_ROUNDS = 7  # at most, after which every round is of the final stage
 ROUND_PASSES = 80  # the sky need not be converged to be taken out
+# The prior's σ is first widened by this, and again while χ² shows its weight to be over 4 times
+# what the true noise would give it.
+FIRST_SLACK, ENOUGH_SLACK = 8.0, 1 / 4
 LEAST_FREEDOM = 1e-3
 SETTLED = 0.05  # the relative change in the repairs, or in the residual, that ends the rounds
 
@@ -82,8 +86,10 @@ def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None
         return dataset
 
     def explain(current: Dataset) -> Explanation:
-        equations, sky = first if first and None in current.repairs else _solve(current, chain)
-        freedom = equations.degrees_of_freedom
+        opening = None in current.repairs
+        rough = opening and not all(dataset.noise) and bool(dataset.acquisition.sky_basis)
+        equations, sky = first if first and opening else _solve(current, chain, rough)
+        freedom = equations.residual_freedom
         if not all(dataset.noise) and freedom < equations.valid_samples / 2:
             raise InputError(
                 "the scan has too few samples for each pixel to estimate the noise from"
@@ -118,10 +124,22 @@ def in_rounds(dataset: Dataset, explain: Callable[[Dataset], Explanation]) -> Da
     return current
 
 
-def _solve(dataset: Dataset, chain: Chain) -> FirstMap:
-    equations = map_equations(dataset, chain=chain)
-    solve = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES)).solve
-    return FirstMap(equations, solve_about_monopole(equations, solve, dataset.read)[0].sky)
+def _solve(dataset: Dataset, chain: Chain, rough: bool) -> FirstMap:
+    """`rough` noise holds the sky's signal too. Beside it, the prior on the sky's detail and slopes
+    would leave them in the residual, to be taken for faults. So that prior is widened to match.
+    """
+    slack = FIRST_SLACK if rough else 1.0
+    while True:
+        equations = map_equations(dataset, chain=chain, slack=slack)
+        solve = UnbiasedUnmixing(equations, Stopping(max_passes=ROUND_PASSES)).solve
+        side = equations.back_project(dataset.read)
+        sky = solve_about_monopole(equations, solve, dataset.read, side)[0].sky
+        left = (
+            float(cast(NDArray, side.power)) - dot(sky, side.projected)
+        ) / equations.valid_samples
+        if not rough or left * slack**2 > ENOUGH_SLACK or slack >= FIRST_SLACK**3:
+            return FirstMap(equations, sky)
+        slack *= FIRST_SLACK
 
 
 def _with_weight(dataset: Dataset) -> Iterator[Chunk]:

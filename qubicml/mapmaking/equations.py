@@ -50,10 +50,12 @@ def map_equations(
     pixels: NDArray | None = None,
     stored: Mapping[str, Tensor] | None = None,
     keep: bool = True,
+    slack: float = 1,
 ) -> MapEquations:
     """A sum over the dataset's chunks. `dataset.read` gives it the timelines.
 
     The terms of a dataset that is held in memory are built once, unless told not to `keep` them.
+    `slack` multiplies the σ of a continuous sky's own prior.
     """
     if isinstance(chain, Operator) and len(dataset.plan.chunks) > 1:
         raise InputError("for several observations, give a function that builds each one's chain")
@@ -65,4 +67,6 @@ def map_equations(
         continuous = is_continuous(
             chain if isinstance(chain, Operator) else chain(dataset.acquisition)
         )
-    return equations_of(chunks, None, prior, precision, pixels, stored, continuous=continuous)
+    return equations_of(
+        chunks, None, prior, precision, pixels, stored, continuous=continuous, slack=slack
+    )
