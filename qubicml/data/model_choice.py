@@ -16,9 +16,13 @@ from qubicml.instrument.model import detail_nside
 from qubicml.instrument.sky_model import ELL, sky_power
 from qubicml.settings import MAX_NSIDE, InstrumentSettings, Settings
 
-# The sub-bands and the peaks may each leave an error of this share of the noise's RMS. The grid,
-# whose error is random and dear to lower, may leave more.
-NOISE_SHARE, GRID_SHARE = 0.35, 0.5
+# The sub-bands and the peaks may each leave an error of this share of the noise's RMS. The grid
+# and the detail, whose errors are dear to lower, may leave more.
+NOISE_SHARE, GRID_SHARE, DETAIL_SHARE = 0.35, 0.5, 0.5
+# Pixels hold the sky up to this many times their nside in ℓ. The side peaks fold some of the rest
+# into the maps. The factor for that is measured on noiseless timelines of a finer sky.
+HELD_ELL, ALIASING = 2.2, 0.3
+PEAK_SPACING_RAD = 0.14
 # The depth that a model is chosen for, unless the settings give one: an observation is usually
 # one of many, whose errors in the model do not average down as their noise does.
 SURVEY_YEARS = 3
@@ -105,13 +109,20 @@ def model_for_real_sky(acquisition: Acquisition, most_orders: int = MOST_ORDERS)
 
 
 def _with_grid(model: Acquisition, probe: "_Probe") -> Settings:
-    """With a grid that is fine enough, and a bound on the error that it leaves."""
-    settings, sky = model.settings, model.settings.sky
+    """With enough detail, a grid that is fine enough, and a bound on the error that it leaves."""
+    settings, detail = model.settings, model.instrument.detail_nside
+    may_refine = not settings.sky.detail_nside and 2 * detail <= (
+        settings.sky.grid_nside or MAX_NSIDE
+    )
+    if may_refine and probe.aliasing(settings, detail) > DETAIL_SHARE:
+        settings = settings.replace(sky={"detail_nside": 2 * detail})
+        model = model.with_settings(settings)
+    sky = settings.sky
     error_at_one = probe.grid_error(settings)
     # None is tried below twice the detail: what that misses would alias into the maps as a bias.
     grid = model.instrument.grid_nside
     if not sky.grid_nside and error_at_one / grid > GRID_SHARE:
-        grid = min(2 * grid, MAX_NSIDE)
+        grid = min(4 * detail, MAX_NSIDE)
     bound = round(2 * (error_at_one / grid) ** 2, 3) if error_at_one < np.inf else 0
     found = {"grid_nside": grid} | (
         {} if "model_error" in sky.model_fields_set else {"model_error": bound}
@@ -228,6 +239,15 @@ class _Probe:
         bias = (along / total).repeat(WAVES_IN_A_BIN, -1)[:, None] * exact
         bias *= np.exp(-(self.ell**2) * self.pixel_area / 24) * self.hits**0.5
         return float(np.hypot(self.error(differences), self.error(bias)))
+
+    def aliasing(self, settings: Settings, nside: int) -> float:
+        """The maps' error in I over their noise, from what is finer than pixels of this nside."""
+        readings = self.readings({"sub_bands": settings.instrument.sub_bands})
+        area = np.pi / 3 / nside**2
+        coupling, hits = area**0.25 / PEAK_SPACING_RAD**0.5, self.hits * 4 * area / self.pixel_area
+        return (
+            ALIASING * coupling * hits**0.5 * self.error(readings * (self.ell > HELD_ELL * nside))
+        )
 
     def grid_error(self, settings: Settings) -> float:
         """Times the nside. The nearest pixel is off by its width over √12 along each axis."""

@@ -37,6 +37,7 @@ from qubicml.instrument.pointing import Pointing
 from qubicml.instrument.sky_model import sky_basis
 from qubicml.memory import Needs, available
 from qubicml.settings import Settings
+from qubicml.sky.emission import relative_emission
 
 
 class Acquisition:
@@ -318,7 +319,14 @@ class Acquisition:
         own, frequencies = self.sub_band_mixing, self.instrument.frequencies
         if not self.settings.instrument.has_slopes:
             return own
-        offsets = frequencies[:, None] / (self.sub_band_shares @ frequencies) - 1
+        # A slope is given the curvature of dust, which is most of it on the scales that matter.
+        shares, step = self.sub_band_shares, 1e-3
+        centres = shares @ frequencies
+        dust = relative_emission(np.r_[frequencies, centres, centres * (1 + step)], 150, 1.54, 20)
+        at_sub_bands, at_centres, above = np.split(
+            dust[:, 0], len(frequencies) + np.r_[0, len(centres)]
+        )
+        offsets = (at_sub_bands[:, None] - shares @ at_sub_bands) * step / (above - at_centres)
         return np.stack([own, own * offsets], -1).reshape(len(own), -1)
 
     @cached_property
