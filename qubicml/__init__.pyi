@@ -130,6 +130,7 @@ from .interop.pyoperators import (
     from_pyoperators as from_pyoperators,
     to_pyoperators as to_pyoperators,
 )
+from .interop.qubicsoft_layout import export_for_qubicsoft as export_for_qubicsoft
 from .mapmaking.cleaning import clean as clean, estimate_noise as estimate_noise
 from .mapmaking.cuts import Cuts as Cuts
 from .mapmaking.equations import map_equations as map_equations

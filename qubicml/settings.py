@@ -344,6 +344,7 @@ class RunSettings(Section):
     external: tuple[ExternalBand, ...] = ()
     # The simulation, if there is no observation
     r: Annotated[float, Field(ge=0, le=10)] = 0
+    foregrounds: bool = True
     pysm: tuple[str, ...] = ()
     dust_index_scatter: Annotated[float, Field(ge=0, le=1)] = 0
     detector_scatter: dict[str, NonNegative] = {}
@@ -443,8 +444,16 @@ class Settings(Sections):
     solver: SolverSettings = SolverSettings()
     run: RunSettings = RunSettings()
     likelihood: LikelihoodSettings = LikelihoodSettings()
+    #: Arguments of `separate`, which checks them.
+    separation: dict[str, str | bool | float | tuple[str, ...]] = {}
     #: Values of the instrument's named constants, in SI units, in place of the nominal ones.
     constants: dict[str, float | tuple[float, ...]] = {}
+
+    @property
+    def sky_components(self) -> dict[str, Any]:
+        """The arguments of `separate` that are stated."""
+        names = self.run.components
+        return ({"components": names} if names else {}) | self.separation
 
     def with_open_slopes(self) -> Self:
         """With a slope in frequency within each map, unless the spectrum is stated."""

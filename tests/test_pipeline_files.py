@@ -6,8 +6,11 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import yaml
 
 import qubicml
+from qubicml.files.qubicsoft_params import WITHOUT_EFFECT, settings_from_params
+from qubicml.settings import Free
 
 
 @pytest.fixture(scope="module")
@@ -118,3 +121,106 @@ def test_a_run_on_several_ranks_saved_only_the_first(samples, fmm, tmp_path):
 def test_outputs_that_cannot_be_used(samples, tmp_path, group, change, cause):
     with pytest.raises(qubicml.InputError, match=cause):
         qubicml.import_pipeline(edited(samples / "fmm_db.h5", tmp_path, group, change))
+
+
+@pytest.mark.parametrize("name", ["fmm_db.h5", "cmm_db.h5"])
+def test_a_runs_own_settings_give_its_scan_and_noise(samples, tmp_path, name):
+    with h5py.File(samples / name) as file:
+        params = json.loads(file["parameters"].attrs["__json__"])
+    (tmp_path / "params.yml").write_text(yaml.safe_dump(params))
+    ours = qubicml.Acquisition(qubicml.read_settings(tmp_path / "params.yml"))
+    theirs = qubicml.import_pipeline(samples / name)
+    assert qubicml.NoiseModel.of(ours) == theirs.noise
+    sky = np.random.default_rng(0).normal(size=(3, 12288))
+    tods = (
+        qubicml.observe(x.part(0, 9), sky, noiseless=True).tod for x in (ours, theirs.acquisition)
+    )
+    assert np.array_equal(*tods)
+
+
+def test_their_settings_files(samples):
+    fmm = qubicml.read_settings(samples / "fmm_params.yaml", likelihood=samples / "fit_params.yml")
+    assert (fmm.instrument.config, fmm.instrument.maps, fmm.scan.ra_deg) == ("TD", 2, 245)
+    assert fmm.run.outside_patch and fmm.run.pysm == ("d0",) and fmm.run.bin_width == 30
+    assert [band.frequency_ghz for band in fmm.run.external] == [100, 143, 217, 353]
+    fit = fmm.likelihood
+    assert (fit.r, fit.lensing, fit.dust_index) == (Free(low=-1, high=1), 1, 1.54)
+    assert (fit.dust_amplitude, fit.walkers, fit.discard) == (Free(low=0, high=10), 50, 100)
+
+    cmm = qubicml.read_settings(samples / "cmm_params.yml")
+    unsmoothed = (qubicml.PLANCK[x].model_copy(update={"fwhm_deg": 0}) for x in (143, 217, 353))
+    assert cmm.run.external == tuple(unsmoothed)
+    model = qubicml.SkyComponents.of(**cmm.sky_components)
+    assert (model.components, model.fit, model.bins) == (("cmb", "dust"), ("spectrum_dust",), 8)
+
+
+def changed(value):
+    if isinstance(value, list):
+        return [changed(value[0]), *value[1:]]
+    return not value if isinstance(value, bool) else (value or 1) * 2
+
+
+@pytest.mark.parametrize("name", ["fmm_params.yaml", "cmm_params.yml", "fit_params.yml"])
+def test_every_key_acts_or_is_refused_or_is_declared_idle(samples, name):
+    def leaves(group, path=()):
+        for key, value in group.items():
+            yield from leaves(value, (*path, key)) if type(value) is dict else [(group, *path, key)]
+
+    given = yaml.safe_load((samples / name).read_text())
+    if name == "cmm_params.yml":
+        given["Foregrounds"]["Synchrotron"]["Synchrotron_out"] = True
+    before = settings_from_params(given)
+    for group, *path in leaves(given):
+        key, own = ".".join(path), dict(group)
+        group[path[-1]] = changed(own[path[-1]])
+        try:
+            same = settings_from_params(given) == before
+        except qubicml.InputError as error:
+            assert path[-1] in str(error) or "maps" in str(error), key
+        else:
+            fixed = path[-1].startswith("bound") and own["fit"] is not True
+            another_scan = path[-1] == "random_pointing"  # which is what no choice means
+            assert same == (key in WITHOUT_EFFECT or fixed or another_scan), key
+        group.update(own)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("SKY: {nsdie: 8}", "unknown setting 'SKY.nsdie'; did you mean 'SKY.nside'"),
+        ("SKY: {nside: 100}", "SKY.nside: must be a power of two"),
+        ("QUBIC: {NOISE: {ndet: [1]}}", "QUBIC.NOISE.ndet must be a number"),
+        ("cmb: {r: {fit: false}}", "cmb.r.fit must be true, or"),
+        ("CMB: &a {r: 0}\nSKY: *a", "aliases"),
+        ("name: !!python/name:os.getcwd", "could not determine a constructor"),
+        ("- 1", "key: value"),
+        ("# nothing", "holds no settings"),
+    ],
+)
+def test_bad_yaml_is_named(tmp_path, text, cause):
+    (tmp_path / "params.yaml").write_text(text)
+    with pytest.raises(qubicml.InputError, match=cause):
+        qubicml.read_settings(tmp_path / "params.yaml")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "command"), [("fmm_db.h5", "reconstruct"), ("cmm_db.h5", "separate")]
+)
+def test_results_are_written_in_their_layout(samples, run, name, command):
+    qubicml.write_observation("obs.h5", qubicml.import_pipeline(samples / name))
+    assert run(command, "obs.h5", "-o", "result.fits")[0] == 0
+    assert run("export", "result.fits", "--like", samples / name, "-o", "ours.h5")[0] == 0
+    assert run("export", "result.fits", "-o", "alone.h5")[0] == 0
+    with h5py.File("ours.h5") as ours, h5py.File(samples / name) as theirs:
+        assert set(theirs) - set(ours) <= {"gi", "all_gain"}
+        for key in "maps", "maps_noise", "fwhm_rec", "coverage":
+            assert ours[key].shape == theirs[key].shape
+        patch = theirs["seenpix"][()]
+        pulls = ours["maps_noise"][:2, patch] / ours["maps_sigma"][:, patch]
+        assert pulls.std() == pytest.approx(1, abs=0.15)
+        centre = [theirs["center"][axis][()] for axis in "01"]
+        assert ours["center"][()] == pytest.approx(centre, abs=3)
+    other = "cmm_db.h5" if name == "fmm_db.h5" else "fmm_db.h5"
+    status, said = run("export", "result.fits", "--like", samples / other, "-o", "wrong.h5")
+    assert status == 1 and "CMB, Dust in 12288 pixels" in said

@@ -3,6 +3,7 @@
 from qubicml.cli import (
     batching,
     calibrating,
+    exporting,
     inspecting,
     observing,
     reconstructing,
@@ -23,6 +24,7 @@ app.command("import")(observing.import_)
 app.command()(inspecting.inspect)
 app.command()(reconstructing.reconstruct)
 app.command()(separating.separate)
+app.command()(exporting.export)
 app.command()(batching.batch)
 app.command()(calibrating.calibrate)
 

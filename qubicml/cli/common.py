@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 NOT_CONVERGED = 3  # the exit status for a result that is written but cannot be trusted
 
-SettingsFile = Annotated[Path, Argument(metavar="SETTINGS", help="TOML, or a qubicsoft .dict.")]
+SettingsFile = Annotated[
+    Path, Argument(metavar="SETTINGS", help="TOML, or qubicsoft's .dict or YAML.")
+]
+Likelihood = Annotated[Path | None, Option(help="Further settings, such as fit_params.yml.")]
 Calibration = Annotated[Path | None, Option(help="A folder of qubicsoft calibration files.")]
 ObservationFiles = Annotated[
     list[Path], Argument(metavar="OBSERVATION...", help="From simulate or import.")

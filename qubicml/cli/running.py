@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 import qubicml
-from qubicml.cli.common import NOT_CONVERGED, Calibration, Memory, SettingsFile
+from qubicml.cli.common import NOT_CONVERGED, Calibration, Likelihood, Memory, SettingsFile
 from qubicml.console import Device, Output, Overwrite, check_outputs, stages
 from qubicml.pipeline.ledger import write_text
 from qubicml.ranks import world
@@ -28,6 +28,7 @@ def run(
         list[Path] | None, Option(help="In place of run.observation; give it for each file.")
     ] = None,
     calibration: Calibration = None,
+    likelihood: Likelihood = None,
     memory: Memory = None,
     device: Device = "cpu",
     overwrite: Annotated[
@@ -35,10 +36,14 @@ def run(
     ] = False,
 ) -> None:
     """From a simulation or an observation to a cleaned CMB, its spectra, r and a report."""
+    from qubicml.files.settings_file import YAML_SUFFIXES
+
     qubicml.set_device(device)
-    chosen = qubicml.read_settings(settings, calibration)
+    chosen = qubicml.read_settings(settings, calibration, likelihood)
     if observation:
         chosen = chosen.replace(run={"observation": [path.resolve() for path in observation]})
+        if settings.suffix.lower() in YAML_SUFFIXES:  # whose Planck bands are to be simulated
+            chosen = chosen.replace(run={"external": []})
     with stages(9) as stage:
 
         def announce(name: str, outcome: str) -> None:
@@ -72,11 +77,12 @@ def forecast(
         int, Option(min=0, help="Also measure r on so many skies. The same command resumes.")
     ] = 0,
     calibration: Calibration = None,
+    likelihood: Likelihood = None,
     overwrite: Overwrite = False,
 ) -> None:
     """σ(r) for these settings, and the least that their timelines allow."""
     check_outputs([output], [settings], True)
-    chosen = qubicml.read_settings(settings, calibration)
+    chosen = qubicml.read_settings(settings, calibration, likelihood)
 
     def announce(done: int) -> None:
         if done and not world().rank:

@@ -36,8 +36,9 @@ def separate(
     observation_files: ObservationFiles,
     output: Output,
     components: Annotated[
-        str, Option(help="Some of cmb, dust, synchrotron and co, with commas.")
-    ] = "cmb,dust",
+        str | None,
+        Option(help="Some of cmb, dust, synchrotron and co, with commas. Default: cmb,dust."),
+    ] = None,
     fit: Annotated[
         list[str] | None,
         Option(
@@ -60,6 +61,9 @@ def separate(
     beams: Annotated[
         bool | None, Option(help="Whether each sub-band has its own beam. Default: fitted.")
     ] = None,
+    settings_file: Annotated[
+        Path | None, Option("--settings", help="Its [separation] gives these options' defaults.")
+    ] = None,
     external: Annotated[
         Path | None, Option(help="Settings whose [[run.external]] name further maps.")
     ] = None,
@@ -78,10 +82,10 @@ def separate(
     overwrite: Overwrite = False,
 ) -> None:
     """Solve for maps of the CMB and the foregrounds, straight from the timelines."""
-    check_outputs([output], [*observation_files, external, instrument], overwrite)
+    check_outputs([output], [*observation_files, settings_file, external, instrument], overwrite)
     given: dict[str, Any] = dict(
         components=components,
-        fit=",".join(fit or []),
+        fit=fit and ",".join(fit),
         beta_dust=beta_dust,
         beta_synchrotron=beta_synchrotron,
         temperature_dust=temperature_dust,
@@ -90,7 +94,8 @@ def separate(
         maps=maps,
         beams=beams,
     )
-    model = qubicml.SkyComponents.of(**{k: v for k, v in given.items() if v is not None})
+    stated = qubicml.read_settings(settings_file).sky_components if settings_file else {}
+    model = qubicml.SkyComponents.of(**stated | {k: v for k, v in given.items() if v is not None})
     with stages(3) as stage:
         stage("reading")
         qubicml.set_device(device)

@@ -105,7 +105,7 @@ def write_acquisition(
     # The hardware is stored whole, so the names of the files that it came from are of no use.
     sources = {"folder", "detectors", "horns", "optics", "beam", "peaks", "hardware"}
     file["settings"] = acquisition.settings.model_dump_json(
-        exclude={"calibration": sources, "run": True}
+        exclude={"calibration": sources, "run": True, "separation": True}
     )
     file["hardware"] = acquisition.instrument.hardware.model_dump_json()
     pointing = {field.name: getattr(acquisition.pointing, field.name) for field in fields(Pointing)}

@@ -17,7 +17,7 @@ from qubicml.data.observation import Observation
 from qubicml.data.pointing_file import pointing_from_fields, stored_fields
 from qubicml.errors import InputError, reading
 from qubicml.files.qubicsoft_dict import settings_from_dict
-from qubicml.files.qubicsoft_params import noise_of_pipeline, planck_bands
+from qubicml.files.qubicsoft_params import noise_of_pipeline
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.pointing import Pointing
 from qubicml.memory import TIMELINE_BYTES, require_memory
@@ -148,7 +148,7 @@ def _planck_of_cmm(
     import healpy
 
     nside, steps = acquisition.sky_space.nside, params["PLANCK"]["nsub_planck"]
-    skies = file["TOD_external"][()].reshape(len(planck_bands(params["PLANCK"])), 12 * nside**2, 3)
+    skies = file["TOD_external"][()].reshape(-1, 12 * nside**2, 3)
     components, external = file["maps_in"][()], []
     for number, sky in enumerate(skies):
         first = params["QUBIC"]["nsub_in"] + number * steps

@@ -78,6 +78,7 @@ def run(
     observed = stored.acquisition.settings if stored else settings
     require_cleanable(observed, chosen.external)
     require_bins(observed.sky.nside, chosen.ell_min, chosen.bin_width)
+    qubicml.SkyComponents.of(**settings.sky_components)
     if not isinstance(settings.likelihood.r, Free):
         raise InputError("likelihood.r is fixed, so there is no r to give")
     if any((band.map is None) != (chosen.observation is None) for band in chosen.external):
@@ -138,17 +139,25 @@ class Run:
         data = [*self.observation_files, *files("calibration")]
         truth = files("simulation")[1:]
         external = [band.map for band in chosen.external], keys("external"), truth
-        sky = keys("seed", "r", "pysm", "dust_index_scatter", "detector_scatter", "external")
+        sky = keys(
+            "seed", "r", "foregrounds", "pysm", "dust_index_scatter", "detector_scatter", "external"
+        )
         hardware = self.simulated and load_hardware(self.settings).model_dump_json()
         inputs = {
             "simulation": [
-                given | {"run": sky, "solver": None, "likelihood": None},
+                given | {"run": sky, "solver": None, "likelihood": None, "separation": None},
                 hardware,
                 chosen.external and smooth_nside(chosen.ell_max),
             ],
             "calibration": [*self.observation_files, keys("fit")],
             "maps": [data, self.solver.model_dump(), chosen.outside_patch and external],
-            "components": [data, files("maps"), external, keys("components"), given["likelihood"]],
+            "components": [
+                data,
+                files("maps"),
+                external,
+                self.settings.sky_components,
+                given["likelihood"],
+            ],
             "spectra": [
                 data,
                 files("maps", "components"),
@@ -331,11 +340,13 @@ class Run:
             and isinstance(getattr(self.settings.likelihood, f"{name}_index"), Free)
         ]
         external, path = self.coarse_external, self.folder / "components.fits"
-        found = qubicml.separate(maker.dataset, names, fit, external=external, solver=self.solver)
+        options = {"fit": fit} | self.settings.sky_components
+        found = qubicml.separate(maker.dataset, external=external, solver=self.solver, **options)
         self.ranks.on_leader(lambda: qubicml.write_components(path, found, overwrite=True))
         if found.failure:
             raise qubicml.ConvergenceError(f"{path} {found.failure}")
-        fitted = {name: found.parameter(name) for name in fit if name not in found.undetermined}
+        measured = found.fitted.keys() - found.undetermined
+        fitted = {name: found.parameter(name) for name in fit if name in measured}
         return {"fitted": fitted, "chi_squared": found.chi_squared.reduced}
 
     def spectra(self, fingerprint: str) -> None:

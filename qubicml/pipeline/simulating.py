@@ -74,9 +74,8 @@ def simulate(settings: Settings, paths: Sequence[Path], memory_gib: float | None
     widths = [band.width for band in finer.instrument.sub_bands] + [0] * (
         len(frequencies) - len(own)
     )
-    sky = simulate_sky(
-        fine, frequencies, run.r, run.pysm or True, seed, run.dust_index_scatter, widths
-    )
+    foregrounds = run.foregrounds and (run.pysm or True)
+    sky = simulate_sky(fine, frequencies, run.r, foregrounds, seed, run.dust_index_scatter, widths)
     blurred = partial(_smooth_near, _near_scan(finer)) if fine > nside else _smooth_whole
     widths = finer.instrument.peak_fwhm(finer.instrument.frequencies)
     seen = sky[: len(own)]
