@@ -85,7 +85,7 @@ def report(run: FinishedRun) -> str:
         run=run,
         patch=patch,
         bands=bands,
-        chi_squared=maps.chi_squared,
+        chi_squared=[maps.chi_squared_of(band) for band in range(len(bands))],
         depths=np.median(depth[..., patch.deep], -1).T,
         widths=None if pulls is None else np.sqrt(np.mean(pulls[..., patch.deep] ** 2, -1)),
         fit=fit,
