@@ -9,6 +9,7 @@ import pytest
 from astropy.io import fits
 from conftest import ROOT, make_acquisition
 from scipy.constants import c, h, k
+from test_scale import memory_for
 
 import qubicml
 from qubicml.data.external import bandpass
@@ -205,6 +206,23 @@ def test_several_faulty_files(tmp_path):
     assert_near(result.fitted["beta_dust"], BETA, 0.002)
     of_maps = qubicml.reconstruct(qubicml.Dataset(paths)).chi_squared.reduced
     assert result.chi_squared.reduced == pytest.approx(of_maps, abs=0.02)
+
+
+@pytest.mark.slow
+def test_noise_that_is_estimated(observation, tmp_path):
+    qubicml.write_observation(tmp_path / "obs.h5", replace(observation, noise=None))
+    result = qubicml.separate(qubicml.Dataset(tmp_path / "obs.h5"), fit="beta_dust")
+    assert_near(result.fitted["beta_dust"], BETA, 0.002)
+    assert_within_errors(result)
+
+
+@pytest.mark.slow
+def test_a_file_beyond_memory(observation, result, tmp_path):
+    qubicml.write_observation(tmp_path / "obs.h5", observation)
+    dataset = qubicml.Dataset(tmp_path / "obs.h5", memory_for(observation.acquisition, 110))
+    chunked = qubicml.separate(dataset, fit="beta_dust")
+    assert not dataset.resident and len(dataset.chunks) > 1
+    assert np.abs((chunked.sky - result.sky) / result.sigma)[..., result.patch[0]].max() < 0.3
 
 
 @pytest.mark.slow

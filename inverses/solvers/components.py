@@ -94,6 +94,10 @@ class ComponentEquations(MapEquations):
         """K x, in float32."""
         return self.mixing(self.fields(components.float()))
 
+    def sub_bands(self, components: Tensor) -> tuple[Channels, Tensor]:
+        """The channels, and the skies from which their terms give the timelines."""
+        return self.channels, self.channels.split(self.skies(components))[0]
+
     def gathered(self, skies: Tensor) -> Tensor:
         """Kᵀ s, in float64."""
         return self.fields.adjoint(self.mixing.adjoint(skies).float()).double()

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from inverses.fitting.spectral import Fitted, SpectralFit
-from inverses.solvers.covariance import PixelCovariance, pixel_covariance
+from inverses.solvers.covariance import pixel_covariance
 from inverses.solvers.solution import Callback, Status
 from inverses.solvers.stopping import Stopping
 from qubicml.components.chains import component_chain
@@ -26,8 +26,10 @@ from qubicml.instrument.bands import MapBand, SubBand
 from qubicml.mapmaking.cleaning import cleaned, with_estimated_noise
 from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.equations import map_equations
+from qubicml.mapmaking.goodness import ChiSquared
 from qubicml.mapmaking.map_maker import Sources
 from qubicml.mapmaking.maps import Maps, Split
+from qubicml.mapmaking.mistakes.absorbed import absorbed_mistake
 from qubicml.settings import SolverSettings
 from qubicml.sky.emission import CO_LINE_GHZ
 
@@ -58,7 +60,7 @@ def separate(
         options: the further fields of `SkyComponents`.
     """
     model = SkyComponents.of(components=components, fit=fit, **options)
-    dataset = Dataset.of(observations)
+    dataset = _with_same_sub_bands(Dataset.of(observations))
     external = dataset.external if external is None else external
     _require_suitable(dataset, model)
     require_splits(dataset, splits)
@@ -76,6 +78,20 @@ def separate(
     return replace(result, splits=pairs)
 
 
+def _with_same_sub_bands(dataset: Dataset) -> Dataset:
+    """Files of a continuous sky may have been given different numbers of them: all get the most."""
+    cuts = [member.acquisition(0, 1).instrument.sub_bands for member in dataset.members]
+    others = [x for x, cut in zip(dataset.members, cuts, strict=True) if cut != cuts[0]]
+    if not others:
+        return dataset
+    if not dataset.acquisition.settings.sky.continuous or len(set(map(len, cuts))) == 1:
+        raise InputError(f"{others[0].name} has other sub-bands than {dataset.members[0].name}")
+    finest = {"sub_bands": max(map(len, cuts))}
+    return _with_same_sub_bands(
+        dataset.with_acquisitions(lambda x: x.with_settings(x.settings.replace(instrument=finest)))
+    )
+
+
 def _require_suitable(dataset: Dataset, model: SkyComponents) -> None:
     acquisition = dataset.acquisition
     if acquisition.settings.instrument.type == "single":
@@ -83,11 +99,7 @@ def _require_suitable(dataset: Dataset, model: SkyComponents) -> None:
             "these timelines are modelled at a single frequency, so they hold no spectrum: "
             "components need the instrument.type 'MB', 'DB' or 'UWB', with several sub_bands"
         )
-    sub_bands = acquisition.instrument.sub_bands
-    require_separable(model, sub_bands)
-    for member in dataset.members[1:]:
-        if member.acquisition(0, 1).instrument.sub_bands != sub_bands:
-            raise InputError(f"{member.name} has other sub-bands than {dataset.members[0].name}")
+    require_separable(model, acquisition.instrument.sub_bands)
     if "gains" in model.fit and len({member.tod_shape[:2] for member in dataset.members}) > 1:
         raise InputError("gains can be fitted only to observations with the same detectors")
 
@@ -98,16 +110,20 @@ def _weighted_evenly(dataset: Dataset, model: SkyComponents) -> Dataset:
     return dataset.with_noise([x and replace(x, sigma=x.sigma + gain) for x in dataset.noise])
 
 
-def _maps(separator: Separator, fitted: Fitted, covariance: PixelCovariance, noisy: bool) -> Maps:
+def _maps(
+    separator: Separator, fit: SpectralFit, fitted: Fitted, goodness: ChiSquared, noisy: bool
+) -> Maps:
     spectra, equations = separator.spectra, fitted.equations
+    covariance = pixel_covariance(equations, fit.preconditioner)
     strength = spectra.strength_at(spectra.values(fitted.vector))
     fwhm = np.radians([spectra.beams.fwhm_deg(strength)])
     frequencies = [CO_LINE_GHZ if x == "co" else PIVOT_GHZ for x in separator.model.components]
     bands = [MapBand.of([SubBand(0, x, 0)], fwhm, np.ones(1)) for x in frequencies]
-    goodness = (
-        separator.goodness[0] if fitted is separator.fitted else separator.examined(fitted)[0]
-    )
     maps = Maps.of(fitted.solution, equations, covariance, goodness, bands, noisy)
+    if fit is separator.fit and maps.status is Status.CONVERGED:
+        sky = fitted.solution.sky
+        known = equations, sky, covariance, equations.sub_bands(sky)
+        maps = maps.spoiled_by(absorbed_mistake(separator.dataset, *known))
     return replace(
         maps,
         method=f"components, {separator.model.maps}",
@@ -119,9 +135,7 @@ def _maps(separator: Separator, fitted: Fitted, covariance: PixelCovariance, noi
 
 def _result(separator: Separator, fitted: Fitted, noisy: bool) -> Components:
     spectra, equations = separator.spectra, fitted.equations
-    maps = _maps(
-        separator, fitted, pixel_covariance(equations, separator.fit.preconditioner), noisy
-    )
+    maps = _maps(separator, separator.fit, fitted, separator.goodness[0], noisy)
     added = maps.chi_squared.added_variance(1)[0]
     shifts = fitted.shifts * added**0.5
     columns = shifts.flatten(1, 2).permute(2, 1, 0)
@@ -183,5 +197,5 @@ def _split(separator: Separator, fitted: Fitted, name: str, noisy: bool) -> Spli
         fit = SpectralFit(separator.spectra, equations, separator.stopping)
         point = fit.at(fitted.vector, guess=fitted.solution.sky)
         own = fitted._replace(equations=point.equations, solution=fit.solution(point.sky))
-        parts.append(_maps(separator, own, pixel_covariance(equations, fit.preconditioner), noisy))
+        parts.append(_maps(separator, fit, own, separator.examined(own)[0], noisy))
     return Split(*parts)

@@ -133,10 +133,7 @@ class Separator:
 
     def _recalibrated(self, point: Point) -> Channels | None:
         """The detectors' gains hardly touch the maps or each other, so each is fitted by itself."""
-        channels = point.equations.channels
-        found = measure_gains(
-            self.dataset, channels, channels.split(point.equations.skies(point.sky))[0]
-        )
+        found = measure_gains(self.dataset, *point.equations.sub_bands(point.sky))
         weights = np.sum(found.weights, 0)
         errors = np.sum(np.multiply(found.errors, found.weights), 0) / weights.clip(1e-300)
         gains, alive = self.gains * (1 + errors), weights > 0
@@ -181,9 +178,10 @@ class Separator:
     def examined(self, fitted: Fitted) -> tuple[ChiSquared, bool]:
         """The χ² of the timelines, and whether their residual is unlike noise."""
         equations, evidence = fitted.equations, Evidence(1)
-        channels, dataset = equations.channels, self.dataset
-        skies = channels.split(equations.skies(fitted.solution.sky))[0][None]
-        ((found,),) = measure_chi_squared(dataset, [channels], [skies], channels.data, evidence)
+        (channels, skies), dataset = equations.sub_bands(fitted.solution.sky), self.dataset
+        ((found,),) = measure_chi_squared(
+            dataset, [channels], [skies[None]], channels.data, evidence
+        )
         # The unknowns are taken from each detector in proportion to its samples.
         left = max(1 - equations.unknowns.sum() / equations.valid_samples, 0)
         model_error = dataset.acquisition.settings.sky.model_error

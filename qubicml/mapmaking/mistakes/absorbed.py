@@ -39,11 +39,16 @@ MOST_SAMPLES = 2**13  # of a chunk, on which neighbours are compared
 
 
 def absorbed_mistake(
-    dataset: Dataset, equations: MapEquations, sky: Tensor, covariance: PixelCovariance
+    dataset: Dataset,
+    equations: MapEquations,
+    sky: Tensor,
+    covariance: PixelCovariance,
+    observed: tuple[MapEquations, Tensor] | None = None,
 ) -> Diagnosis | None:
     """A mistake for which χ² would have failed, had the observations stated their noise.
 
     `sky` solves the `equations` of the dataset. Under MPI, call it on all ranks.
+    `observed` are other equations and their sky, if it is those whose terms give the timelines.
     """
     estimated = [member.noise != member.stated_noise for member in dataset.members]
     if not any(estimated):
@@ -52,11 +57,12 @@ def absorbed_mistake(
     if sigma.min() > SHALLOW_UK:
         return None
     empty = np.all((scatter < EMPTY_SCATTER * sigma) & (sigma < DEEP_UK))
-    shared, lag = (np.where(estimated, x, -np.inf) for x in _signs(dataset, equations, sky))
+    observed = observed or (equations, sky)
+    shared, lag = (np.where(estimated, x, -np.inf) for x in _signs(dataset, *observed))
     least = FOLLOWED * equations.valid_samples
     worst = np.maximum(shared / SHARED, lag / max(SIGNIFICANT**2, least / len(dataset)))
     member = dataset.members[worst.argmax()]
-    gains = measure_gains(dataset, equations, sky)
+    gains = measure_gains(dataset, *observed)
     uneven = gains.significance > SIGNIFICANT and gains.excess > least
     if not (worst.max() > 1 or empty or uneven):
         return None
