@@ -85,14 +85,15 @@ def report(name, rows):
 
 def draws(count):
     """As qubicsoft's stored component job, with a new sky and new noise each time."""
-    acquisition, rows = dual_band(32, 200, every=4, peak_gaussian=False), []
+    acquisition, rows = dual_band(32, 200, every=8, peak_gaussian=False), []
     for seed in range(100, 100 + count):
         sky = components(32, seed)
         observation = simulate(acquisition, sky, (143, 217, 353), seed)
         result = qubicml.separate(observation, fit="beta_dust")
         beta = result.fitted["beta_dust"]
         rows.append((beta.value - BETA, beta.error, mean_squares(result, sky)))
-    report("with Planck", rows)
+        if len(rows) % 20 == 0 or len(rows) == count:
+            report("with Planck", rows)
 
 
 def faint(count):
