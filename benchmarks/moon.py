@@ -132,10 +132,11 @@ def main():
         jumps = cuts[cuts[:, 5] == Cause.JUMP].astype(int)
         seen = sum(any(abs(time[jumps[jumps[:, 2] == d, 3]] - t) < 0.2) for d, t in truth["jumps"])
         print(
-            f"== seed {seed}, {given.mount}: CPU {seconds[0]:.0f} + {seconds[1]:.0f} s; lags within "
-            f"{1e3 * np.abs(found['lag_s'] - truth['lag_s']).max():.1f} ms; gains {ratios.std():.2%} "
-            f"RMS, {np.abs(ratios).max():.2%} at worst; {wrong} channels misjudged; {seen} of "
-            f"{len(truth['jumps'])} jumps, {len(jumps) - seen} others"
+            f"== seed {seed}, {given.mount}: CPU {seconds[0]:.0f} + {seconds[1]:.0f} s; "
+            f"lags within {1e3 * np.abs(found['lag_s'] - truth['lag_s']).max():.1f} ms; "
+            f"gains {ratios.std():.2%} RMS, {np.abs(ratios).max():.2%} at worst; "
+            f"{wrong} channels misjudged; {seen} of {len(truth['jumps'])} jumps, "
+            f"{len(jumps) - seen} others"
         )
         maps = qubicml.read_maps(output)
         for band, width in enumerate(widths):

@@ -93,6 +93,7 @@ from .diagnosis.page import (
 )
 from .diagnosis.search import diagnose as diagnose
 from .errors import InputError as InputError
+from .files.beams_file import write_beam_maps as write_beam_maps, write_peaks as write_peaks
 from .files.components_file import write_components as write_components
 from .files.errors_file import write_errors as write_errors
 from .files.fit_file import read_fit as read_fit, write_fit as write_fit
@@ -165,6 +166,7 @@ from .settings import PLANCK as PLANCK, ExternalBand as ExternalBand, Settings a
 from .sky.cmb import cmb_spectra as cmb_spectra
 from .sky.emission import Component as Component
 from .sky.simulation import simulate_sky as simulate_sky
+from .sources.beam_maps import measure_beams as measure_beams
 from .spectra.analysis import Analysis as Analysis, PatchSpectra as PatchSpectra
 from .spectra.bandpowers import Bandpowers as Bandpowers
 from .spectra.cmb_powers import Spectrum as Spectrum, polarised_spectra as polarised_spectra

@@ -223,6 +223,7 @@ class SourceSettings(Section):
     # A fixed source
     place_deg: tuple[float, Annotated[float, Field(ge=-90, le=90)]] | None = None
     diameter_deg: Annotated[float, Field(gt=0, le=2)] = 0.1
+    modulation_hz: NonNegative = 0
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 from qubicml.cli import (
     batching,
+    beams,
     calibrating,
     exporting,
     inspecting,
@@ -27,6 +28,7 @@ app.command()(separating.separate)
 app.command()(exporting.export)
 app.command()(batching.batch)
 app.command()(calibrating.calibrate)
+app.command()(beams.beams)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import scipy  # loads its parts when they are first used, which keeps commands q
 from numpy.typing import NDArray
 
 from qubicml.data.events import medians, scatter, sudden_events
-from qubicml.data.member import Member
+from qubicml.data.member import Member, Outline
 from qubicml.data.observation import Observation, survey_samples
 from qubicml.data.repairs import CUT, Cause
 from qubicml.errors import InputError
@@ -21,6 +21,8 @@ from qubicml.instrument.missing_angles import PLATE_PERIOD_DEG, strides
 from qubicml.instrument.pointing import Pointing
 
 BINS_PER_FWHM = 7  # which widens a peak by 0.5% along the scan
+BINS_PER_CYCLE = 16  # of a modulated source
+OUTLINED_SAMPLES = 2**15  # from which the width of the bins is chosen
 LONGEST_BIN_S, MOST_PLATE_TURN_DEG = 0.25, 1.0
 LEAST_FILLED = 0.9  # share of a bin's samples, below which its mean is not that at its middle
 BLOCK_SAMPLES, MARGIN_SAMPLES = 2**14, 256
@@ -44,7 +46,7 @@ class Binned:
 
 
 def samples_per_bin(acquisition: Acquisition) -> int:
-    """As many as smear neither a peak nor the half-wave plate's angle."""
+    """As many as smear neither a peak, the half-wave plate's angle nor a source's modulation."""
     pointing, instrument = acquisition.pointing, acquisition.instrument
     if len(pointing) < 2:
         return 1
@@ -52,7 +54,15 @@ def samples_per_bin(acquisition: Acquisition) -> int:
     stride = np.quantile(strides(pointing.azimuth, pointing.elevation), 0.9)
     turn = np.median(np.diff(pointing.angle_hwp) % PLATE_PERIOD_DEG)
     rates = stride * BINS_PER_FWHM / fwhm, turn / MOST_PLATE_TURN_DEG
-    return max(int(1 / max(*rates, pointing.period / LONGEST_BIN_S)), 1)
+    fastest = max(1 / LONGEST_BIN_S, BINS_PER_CYCLE * acquisition.settings.source.modulation_hz)
+    return max(int(1 / max(*rates, pointing.period * fastest)), 1)
+
+
+def binned_whole(member: Member, outline: Outline, repair: bool) -> Binned:
+    width = samples_per_bin(member.acquisition(0, min(member.samples, OUTLINED_SAMPLES)))
+    edges = [*outline.scan_starts.tolist(), member.samples]
+    spans = [(start, stop) for start, stop in pairwise(edges) if stop - start > width]
+    return binned(member, width, spans, repair and width > 1)
 
 
 def binned(

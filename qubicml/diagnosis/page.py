@@ -18,6 +18,7 @@ from qubicml.errors import InputError
 from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.map_maker import MapMaker, Sources
 from qubicml.mapmaking.maps import Maps
+from qubicml.mapmaking.view import View
 from qubicml.pages import embedded, render
 
 # So many observations are drawn, those that fit worst first; and so many of each one's cuts listed.
@@ -98,12 +99,13 @@ class Inspection:
 @torch.no_grad()
 def inspect(sources: Sources) -> Inspection:
     """Clean and map the observations as `reconstruct` would, and keep what shows how that went."""
-    dataset, maps, signal = Dataset.of(sources), None, None
+    view = View(Dataset.of(sources))
+    dataset, maps, signal = view.dataset, None, None
     if dataset.ranks.size > 1:
         raise InputError("inspect runs on one rank: start it without MPI")
     dataset.chunks  # noqa: B018  (timelines that cannot be read leave nothing to show)
     try:
-        maker = MapMaker(dataset)
+        maker = MapMaker(dataset, prior=view.prior)
         maps = maker.reconstruct()
     except InputError as error:
         problem = f"No map can be made, so nothing is cleaned: {error}"

@@ -38,6 +38,7 @@ class Beam:
 
     row: NDArray
     sub_band: NDArray
+    order: NDArray  # its place among its detector's peaks
     direction: NDArray  # (peak, 3), on the instrument's axes
     response: NDArray
     variance: NDArray
@@ -48,11 +49,11 @@ class Beam:
         weights = np.asarray(optics.weights)
         totals = sub_band_responses(acquisition)
         response = totals.sum(1)[..., None] * weights / weights.sum(-1)[..., None].clip(1e-300)
-        sub_band, detector, _ = kept = np.nonzero(response > FAINTEST * response.max())
+        sub_band, detector, order = kept = np.nonzero(response > FAINTEST * response.max())
         plane = totals.sum(-1).argmax(1)[sub_band]
         sigma = instrument.peak_fwhm(instrument.frequencies) / FWHM_PER_SIGMA
         row, directions = plane * len(instrument) + detector, np.asarray(optics.directions)
-        return cls(row, sub_band, directions[kept], response[kept], sigma[sub_band] ** 2)
+        return cls(row, sub_band, order, directions[kept], response[kept], sigma[sub_band] ** 2)
 
     def where(self, kept: NDArray) -> Self:
         return type(self)(*(getattr(self, field.name)[kept] for field in fields(self)))
@@ -110,7 +111,8 @@ def line_of_sight(source: SourceSettings, acquisition: Acquisition) -> NDArray:
 def source_timelines(acquisition: Acquisition) -> NDArray:
     """What the detectors read of the settings' source, in W and in `tod_shape`.
 
-    It is an unpolarised disc of even brightness, with the spectrum of a warm body.
+    It is an unpolarised disc of even brightness, with the spectrum of a warm body. A modulated one
+    swings as a sine between zero and twice its temperature.
     """
     source, pointing = acquisition.settings.source, acquisition.pointing
     if source.temperature_k is None:
@@ -131,6 +133,8 @@ def source_timelines(acquisition: Acquisition) -> NDArray:
         values = heights[peak] * scipy.ndimage.map_coordinates(profiles, places, order=1)
         sums = np.bincount(beam.row[peak] * count + pairs["j"], values, len(tod) * count)
         tod[:, block] = sums.reshape(-1, count)
+    if source.modulation_hz:
+        tod *= 1 + np.sin(2 * np.pi * source.modulation_hz * pointing.time)
     space, tau = acquisition.timeline_space, acquisition.constants["tau"]
     lag = Bolometer(space, tau if planes > 1 else tau[0], pointing.period, pointing.scan_starts)
     return lag(tod.reshape(space.shape)).numpy(force=True).reshape(acquisition.tod_shape)

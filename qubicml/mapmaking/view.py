@@ -6,14 +6,13 @@ fit has missed stays in the rest, and is mapped with it.
 """
 
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inverses.solvers.normal import Prior
-from qubicml.data.binning import Binned, binned, samples_per_bin
+from qubicml.data.binning import Binned, binned_whole
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import Member, Outline
 from qubicml.data.observation import Observation
@@ -21,18 +20,15 @@ from qubicml.data.repairs import CUT
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.beams import FWHM_PER_SIGMA
 from qubicml.instrument.frames import BODIES, in_frame, require_frame
-from qubicml.instrument.missing_angles import is_continuous
 from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.maps import FittedSource, Maps, Split
 from qubicml.mapmaking.outside import own_prior
-from qubicml.sources.fit import MOTIONS, Residuals, SourceModel, fit_source
+from qubicml.sources.finding import find_source
+from qubicml.sources.fit import SourceModel
 from qubicml.sources.image import image, path_in_maps
-from qubicml.sources.search import search
 
-OUTLINED_SAMPLES = 2**15  # from which the width of the bins is chosen
-LEAST_SIGNIFICANCE = 30
 # The rest of a bright source's field is taken to be within this share of its peak. That holds only
-# the few modes that the scan hardly measures, and takes under a thousandth from a compact ghost.
+# the few modes that the scan hardly measures, and leaves a compact ghost nearly whole.
 FIELD_SHARE = 0.03
 
 
@@ -66,11 +62,8 @@ class View:
         return acquisition.with_pointing(in_frame(acquisition.pointing, self.frame))
 
     def _prepared(self, member: Member, outline: Outline) -> Member:
-        width = samples_per_bin(member.acquisition(0, min(member.samples, OUTLINED_SAMPLES)))
-        edges = [*outline.scan_starts.tolist(), member.samples]
-        spans = [(a, b) for a, b in pairwise(edges) if b - a > width]
-        self._binned.append(found := binned(member, width, spans, self._given.cleans and width > 1))
-        observation = self._less_source(found.observation)
+        self._binned.append(found := binned_whole(member, outline, self._given.cleans))
+        observation, width = self._less_source(found.observation), found.width
         noise = member.noise and replace(
             member.noise,
             sigma=member.noise.sigma / width**0.5,
@@ -81,26 +74,13 @@ class View:
         return replace(Member.of(observation, member.name), external=member.external)
 
     def _less_source(self, observation: Observation) -> Observation:
-        acquisition, pointing = observation.acquisition, observation.acquisition.pointing
-        settings = acquisition.settings
-        if not (body := settings.source.body or (self.frame in BODIES and self.frame)):
+        body = observation.acquisition.settings.source.body or self.frame * (self.frame in BODIES)
+        if not (found := body and find_source(observation, body)):
             return observation
-        fine = acquisition.with_settings(settings.replace(source={"body": body})).truth
-        model: SourceModel | None = SourceModel.of(fine)
-        if model and is_continuous(pointing.azimuth, pointing.elevation):
-            model = search(model, observation)[0]
-        if model is None:
-            return observation
-        model = replace(model, gains=np.abs(model.gains))
-        free, signal = [MOTIONS.index("longitude"), MOTIONS.index("latitude")], np.zeros(1)
-        for _ in range(2):  # since the noise is first measured with the source in it
-            residuals = Residuals(observation, signal)
-            fit = fit_source(model, residuals.tod, residuals.weights(), free)
-            model, signal = fit.model, fit.model.timelines()
-        if fit.significance < LEAST_SIGNIFICANCE:
-            return observation
+        model, residuals = found
+        signal = model.timelines()
         weight = (np.square(signal / residuals.noise.sigma.reshape(-1, 1)) * residuals.valid).sum(0)
-        path = path_in_maps(model, self._turned(fine).optics.rotations, weight)
+        path = path_in_maps(model, self._turned(model.acquisition).optics.rotations, weight)
         self._sources.append(_Taken(model, path, weight.sum() / model.fluxes.mean() ** 2))
         tod = observation.tod - (signal * residuals.valid).reshape(observation.tod.shape)
         return replace(observation, tod=tod)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.bright_source import sub_band_responses
 from qubicml.sources.fit import Residuals, Weigh
 
@@ -47,12 +48,8 @@ def _regressed(values: NDArray, shapes: NDArray, weigh: Weigh) -> Gains:
     return Gains(amounts * (strength > 1e-6), np.where(strength > 1e-6, strength**-0.5, np.inf))
 
 
-def from_atmosphere(residuals: Residuals) -> Gains:
-    """Each detector against the mean of all the others, over what it should read of that sky.
-
-    The atmosphere fills the beam, so that is its response to a uniform sky. The gains are taken as
-    they are, though, if they scatter less so: then the common signal has not come through the beam.
-    """
+def couplings(residuals: Residuals) -> Gains:
+    """Each detector's response to the common mode, which is the mean of all the others."""
     noise, rest, valid = residuals.noise, residuals.rest.astype(float), residuals.valid
     own = residuals.weights(replace(noise, common_knee=0 * noise.common_knee))
     found = Gains(np.ones(len(rest)), np.zeros(len(rest)))
@@ -61,8 +58,16 @@ def from_atmosphere(residuals: Residuals) -> Gains:
         sums, counts = weight * rest, weight * found.value[:, None] * valid
         others = (sums.sum(0) - sums) / (counts.sum(0) - counts).clip(1e-300)
         found = _regressed(rest, others * valid, own).relative()
-    uniform = sub_band_responses(residuals.acquisition).sum(0).ravel()
-    return min(found.over(uniform).relative(), found, key=_scatter)
+    return found
+
+
+def from_atmosphere(coupled: Gains, acquisition: Acquisition) -> Gains:
+    """The atmosphere fills the beam, so a coupling is a gain times the response to a uniform sky.
+
+    If the couplings scatter less as they are, the common mode has not come through the beam.
+    """
+    uniform = sub_band_responses(acquisition).sum(0).ravel()
+    return min(coupled.over(uniform).relative(), coupled, key=_scatter)
 
 
 def _scatter(gains: Gains) -> float:

@@ -153,5 +153,5 @@ def _notes(part: Aligned) -> list[str]:
         notes.append("the half-wave plate's position is not recorded, and is taken as 0°")
     for cause, ticks in part.conditions.items():
         done = "NOT flagged, since that is nearly all" if part.ignores(cause) else "flagged"
-        notes.append(f"{ticks.sum() * part.period:.1f} s in which {cause}: {done}")
+        notes.append(f"{ticks.sum() * part.period:.2f} s in which {cause}: {done}")
     return notes

@@ -16,21 +16,23 @@ from qubicml.instrument.astrometry import turn_to
 from qubicml.instrument.bright_source import path_of_source
 from qubicml.instrument.pointing import Pointing
 from qubicml.raw.alignment import Aligned
-from qubicml.raw.gains import Gains, combined, from_atmosphere, from_source
+from qubicml.raw.gains import Gains, combined, couplings, from_atmosphere, from_source
 from qubicml.raw.lags import lag_between, lag_from_sweeps
 from qubicml.raw.recording import Recording
 from qubicml.raw.wiring import BLIND, DETECTORS, WIRING
 from qubicml.settings import SourceSettings, TruthSettings
-from qubicml.sources.fit import MOTIONS, Residuals, SourceFit, SourceModel, Weigh, fit_source
+from qubicml.sources.fit import MOTIONS, Residuals, SourceFit, SourceModel, fit_source
+from qubicml.sources.modulation import with_modulation
 from qubicml.sources.search import search
 
 # A long run is judged by so many stretches of so many bins: those nearest to the source.
 STRETCHES, STRETCH_BINS = 4, 2048
 FIELD_DEG = 35  # beyond which no peak of any weight sees a source
-ROUNDS = 2
+FIRST_STEPS, ROUNDS, STEPS = 5, 4, 3  # of the source's fit; of the gains; of that fit in the first
 AGREEMENT_S = 0.3  # between the source's lags and the atmosphere's
 WHOLE_BAND = 12  # sub-bands
-CLEARLY_BETTER = 30  # in χ², by which a dearer model must fit
+# A simpler model must fit better by this much χ², and by this share of the source's own.
+CLEARLY_BETTER, BETTER_SHARE = 30, 1e-3
 NEGATIVE_UNTIL_S = 1_672_531_200  # 2023. Before that, more power gave fewer ADU.
 LEAST_GLITCHES = 5
 
@@ -89,7 +91,10 @@ class SelfCalibration:
 
 def self_calibrate(recording: Recording, model: Acquisition) -> SelfCalibration:
     """For a `model` whose settings have the site, what is known and what is to be fitted."""
-    return _Calibrating(recording, model).result()
+    found = _Calibrating(recording, model).result(look=True)
+    # The coarse search can take the ground's pickup for a source, which the fit then does not find.
+    mistaken = found.source and not found.source.is_seen
+    return _Calibrating(recording, model).result(look=False) if mistaken else found
 
 
 class _Calibrating:
@@ -116,9 +121,9 @@ class _Calibrating:
         self.basis = {"lags": "stated", "signs": "stated"}
         self.truth = model.settings.truth
 
-    def result(self) -> SelfCalibration:
+    def result(self, look: bool) -> SelfCalibration:
         excerpt, in_reach = self.excerpt()
-        found = self.coarse_source(excerpt) if in_reach else None
+        found = self.coarse_source(excerpt) if look and in_reach else None
         self.align(excerpt, found)
         observation = self.excerpt()[0].observation
         if found:
@@ -126,7 +131,9 @@ class _Calibrating:
             place = {name: found[name] for name in ("longitude", "latitude")}
             fit, gains = self.refine(observation, start.moved(**place))
         else:
-            fit, gains = None, combined(from_atmosphere(Residuals(observation)), None)
+            real = _as_fine_as(observation.acquisition, _truths(self.model)[0])
+            air = from_atmosphere(couplings(Residuals(observation)), real)
+            fit, gains = None, combined(air, None)
         self.basis["gains"] = "nominal"
         measured = "gains" in self.raw.fit and gains.sure.any()
         if measured:
@@ -255,20 +262,24 @@ class _Calibrating:
         free = [MOTIONS.index(name) for name in names]
         free += [len(MOTIONS) + x for x in range(len(self.readouts)) if self.raw.lag_s is None]
 
+        # The first steps take the cheapest model, since they only have to place the source.
         residuals = Residuals(observation)
-        fit = fit_source(
-            model.seen_by(model.acquisition.truth), residuals.tod, residuals.weights(), free, 5
-        )
-        for number in range(ROUNDS + 1):
-            signal = replace(fit.model, gains=np.ones(DETECTORS)).timelines()
-            residuals = Residuals(observation, fit.model.gains[:, None] * signal)
+        weigh = residuals.weights(residuals.even_noise)
+        model = fit_source(model, residuals.tod, weigh, free, FIRST_STEPS).model
+        model = with_modulation(model, residuals)
+        residuals = Residuals(observation, model.timelines())
+        fit, fitted = self._best_model(model, residuals), "gains" in self.raw.fit
+        for number in range(ROUNDS):
+            model = with_modulation(fit.model, residuals)
+            signal = replace(model, gains=np.ones(DETECTORS)).timelines()
+            residuals = Residuals(observation, model.gains[:, None] * signal)
             weigh = residuals.weights()
-            seen = from_source(residuals, signal, fit.model.gains, weigh)
-            gains = combined(from_atmosphere(residuals), seen)
-            used = gains.value if "gains" in self.raw.fit else 1.0 * ~gains.dead
-            model = replace(fit.model, gains=used)
-            model = model if number else self._best_model(model, residuals.tod, weigh)
-            fit = fit_source(model, residuals.tod, weigh, free, 3)
+            # Until the source is well placed, its gains would take in that error.
+            seen = from_source(residuals, signal, model.gains, weigh) if number else None
+            gains = combined(from_atmosphere(couplings(residuals), model.acquisition), seen)
+            following = gains.error if fitted and 0 < number < ROUNDS - 1 else 0.0
+            steps, model = 1 if number else STEPS, self._with_gains(model, gains)
+            fit = fit_source(model, residuals.tod, weigh, free, steps, following)
 
         model, aligned = fit.model, self.aligned
         if self.raw.lag_s is None:
@@ -277,24 +288,34 @@ class _Calibrating:
         self.aligned = replace(aligned, lags=aligned.lags + model.lags, offsets=offsets)
         return fit, gains
 
-    def _best_model(self, model: SourceModel, tod: NDArray, weigh: Weigh) -> SourceModel:
-        """Of the band and the orders of peaks that the settings leave unstated, the cheapest that
-        fits as well as any. A simulation may have had one frequency, or few peaks.
-        """
-        settings, hardware = self.model.settings, self.model.instrument.hardware
-        stated, truth = settings.instrument.model_fields_set, settings.truth
-        bands: list[int | None] = [truth.sub_bands]
-        orders: list[int | None] = [truth.kmax]
-        if not truth.sub_bands and band_is_open(settings, hardware):
-            bands = [None, WHOLE_BAND] if "type" not in stated else [WHOLE_BAND]
-        if not (truth.kmax is not None or {"kmax", "peak_fraction"} & stated or hardware.peaks):
-            orders = [1, 2, 3]
-        pointing, fits = model.acquisition.pointing, []
-        for count, kmax in product(bands, orders):
-            chosen = settings.replace(truth={"sub_bands": count, "kmax": kmax})
-            candidate = model.seen_by(Acquisition(chosen, pointing, hardware).truth)
-            fits.append((fit_source(candidate, tod, weigh, [], 2), count, kmax))
-        least = min(fit.chi_squared for fit, *_ in fits)
-        fit, count, kmax = next(x for x in fits if x[0].chi_squared <= least + CLEARLY_BETTER)
-        self.truth = TruthSettings(sub_bands=count, kmax=kmax)
-        return fit.model
+    def _with_gains(self, model: SourceModel, gains: Gains) -> SourceModel:
+        return replace(model, gains=gains.value if "gains" in self.raw.fit else 1.0 * ~gains.dead)
+
+    def _best_model(self, model: SourceModel, residuals: Residuals) -> SourceFit:
+        """The real instrument, unless a simpler one plainly fits better, as for a simulation."""
+        coupled, weigh, fits = couplings(residuals), residuals.weights(), []
+        for truth in _truths(self.model):
+            fine = _as_fine_as(model.acquisition, truth)
+            gains = combined(from_atmosphere(coupled, fine), None)
+            candidate = self._with_gains(model.seen_by(fine), gains)
+            fits.append((fit_source(candidate, residuals.tod, weigh, [], 2), truth))
+        best = min((fit for fit, _ in fits), key=lambda fit: fit.chi_squared)
+        enough = best.chi_squared + CLEARLY_BETTER + BETTER_SHARE * best.significance**2
+        fit, self.truth = next(x for x in fits if x[0].chi_squared <= enough)
+        return fit
+
+
+def _truths(model: Acquisition) -> list[TruthSettings]:
+    """The bands and the orders of peaks that its settings leave open, from the most real down."""
+    settings, hardware = model.settings, model.instrument.hardware
+    stated, truth = settings.instrument.model_fields_set, settings.truth
+    bands, orders = [truth.sub_bands], [truth.kmax]
+    if not truth.sub_bands and band_is_open(settings, hardware):
+        bands = [WHOLE_BAND] if "type" in stated else [WHOLE_BAND, None]
+    if not (truth.kmax is not None or {"kmax", "peak_fraction"} & stated or hardware.peaks):
+        orders = [3, 2, 1]
+    return [TruthSettings(sub_bands=count, kmax=kmax) for count, kmax in product(bands, orders)]
+
+
+def _as_fine_as(model: Acquisition, truth: TruthSettings) -> Acquisition:
+    return model.with_settings(model.settings.replace(truth=dict(truth))).truth

@@ -31,7 +31,9 @@ MOTIONS = ("longitude", "latitude", "azimuth", "elevation", "pitch")
 PRIOR, STEP = 1.0, 1e-3
 IN_TIME, IN_AZIMUTH = 2, 4  # the polynomials that each detector is allowed
 SPECTRAL_DEGREE = 2
-MOST_STEPS, SETTLED = 12, 2e-3  # of a peak's σ
+LEAST_SIGNIFICANCE = 30  # below which a map of pixels holds the source well enough
+MOST_STEPS = 12
+LONGEST_STRIDE, SETTLED = 0.7, 2e-3  # of a step, in a peak's σ
 
 Weigh = Callable[[NDArray], NDArray]
 
@@ -54,6 +56,8 @@ class SourceModel:
     motions: NDArray
     blur: float
     spectrum: NDArray
+    #: For a modulated source, its brightness at each sample over its mean.
+    envelope: NDArray | float = 1.0
 
     @classmethod
     def of(cls, acquisition: Acquisition, groups: NDArray | None = None) -> Self:
@@ -94,6 +98,12 @@ class SourceModel:
         return (instrument.peak_fwhm(instrument.frequencies) / FWHM_PER_SIGMA) ** 2 + self.blur
 
     @property
+    def heights(self) -> NDArray:
+        """For each peak, in W for a unit of flux."""
+        beam = self.beam
+        return self.gains[beam.row] * beam.response / (2 * np.pi * (beam.variance + self.blur))
+
+    @property
     def temperatures(self) -> NDArray:
         """For each sub-band, that of an even disc with its flux, in K_RJ."""
         per_kelvin = to_cmb("K_RJ", self.acquisition.instrument.frequencies)
@@ -118,23 +128,32 @@ class SourceModel:
         laws, rows, samples = _laws(self.acquisition), len(self.gains), len(self.axes)
         sums = np.zeros((1 if free is None else len(laws) + 1 + len(free), rows, samples), "f4")
         for group in range(len(self.lags)):
-            beam = self.beam.where(self.groups[self.beam.row] == group)
-            source, variance = self.direction(group), beam.variance + self.blur
-            unit = self.gains[beam.row] * beam.response / (2 * np.pi * variance)
+            own = self.groups[self.beam.row] == group
+            beam, source = self.beam.where(own), self.direction(group)
+            sharpness = 1 / (beam.variance + self.blur)
+            heights = self.heights[own] * self.fluxes[beam.sub_band]
+            # What each peak adds to each sum, for a Gaussian of one.
+            factors = [heights]
+            if free is not None:
+                factors = [*(self.heights[own] * laws[:, beam.sub_band]), heights * sharpness]
+                factors += list(heights * sharpness * beam.direction.T) if free else []
             nudges = (np.eye(len(self.motions))[number] * STEP for number in free or ())
             rates = [(self.direction(group, self.motions + x) - source) / STEP for x in nudges]
             for block, pairs in beam.crossings(source, self.blur):
-                peak, sample, count = pairs["i"], pairs["j"], block.stop - block.start
-                half_square = pairs["v"] ** 2 / 2 / variance[peak]
-                shape, sub_band = unit[peak] * np.exp(-half_square), beam.sub_band[peak]
-                values = [shape * self.fluxes[sub_band]]
+                peak, count = np.ascontiguousarray(pairs["i"]), block.stop - block.start
+                half_square = pairs["v"] ** 2 / 2 * sharpness[peak]
+                shape, places = np.exp(-half_square), beam.row[peak] * count + pairs["j"]
+                terms = [factor[peak] * shape for factor in factors]
                 if free is not None:
-                    steep = values[0] / variance[peak]
-                    values = [*(shape * law[sub_band] for law in laws), steep * (half_square - 1)]
-                    values += [steep * (beam.direction @ x[block].T)[peak, sample] for x in rates]
-                places = beam.row[peak] * count + sample
-                for total, own in zip(sums, values, strict=True):
-                    total[:, block] += np.bincount(places, own, rows * count).reshape(rows, count)
+                    terms[len(laws)] *= half_square - 1
+                found = np.array([np.bincount(places, x, rows * count) for x in terms])
+                found = found.reshape(-1, rows, count)
+                if free:
+                    # The last three are the gradient, along which each motion takes the source.
+                    moved = np.einsum("idt,mti->mdt", found[-3:], np.array(rates)[:, block])
+                    found = np.concatenate([found[:-3], moved])
+                sums[..., block] += found
+        sums *= self.envelope
         return sums[0] if free is None else sums
 
 
@@ -160,6 +179,17 @@ class SourceFit:
     significance: float
     chi_squared: float
 
+    @property
+    def is_seen(self) -> bool:
+        return self.significance > LEAST_SIGNIFICANCE
+
+
+def rows_of(observation: Observation) -> tuple[NDArray, NDArray]:
+    """Its timelines and which samples are valid, as (row, sample)."""
+    tod = observation.tod.reshape(-1, observation.tod.shape[-1])
+    valid = observation.valid
+    return tod, np.ones(tod.shape, bool) if valid is None else valid.reshape(tod.shape)
+
 
 class Residuals:
     """Timelines as (row, sample), and the weights for what a `signal` leaves of them."""
@@ -167,17 +197,23 @@ class Residuals:
     def __init__(self, observation: Observation, signal: NDArray | float = 0.0) -> None:
         self.acquisition = acquisition = observation.acquisition
         shape, pointing = acquisition.tod_shape, acquisition.pointing
-        valid = np.ones(shape, bool) if observation.valid is None else observation.valid
-        self.valid = valid.reshape(-1, shape[-1])
+        tod, self.valid = rows_of(observation)
         edges = acquisition.timeline_space.scan_edges(pointing.scan_starts).tolist()
         self._scans = [(slice(a, b), _baselines(pointing.azimuth[a:b])) for a, b in pairwise(edges)]
-        level = observation.tod.reshape(self.valid.shape) - signal
-        self.size = float(np.abs(level).max()) or 1.0
-        white = replace(NoiseModel.of(acquisition).white(), sigma=np.full(shape[:2], self.size))
+        level = tod - signal
+        size = float(np.abs(level).max()) or 1.0
+        white = replace(NoiseModel.of(acquisition).white(), sigma=np.full(shape[:2], size))
         #: What the signal and each detector's polynomials leave.
-        self.rest = self.weights(white)(level) * np.float32(self.size**2)
+        self.rest = self.weights(white)(level) * np.float32(size**2)
         self.tod = self.rest + signal * self.valid
-        self.noise = fit_noise(self.rest.reshape(shape), valid, acquisition)
+        self.noise = fit_noise(self.rest.reshape(shape), self.valid.reshape(shape), acquisition)
+
+    @property
+    def even_noise(self) -> NoiseModel:
+        """That of the quieter detectors for all, for while a source inflates the others'."""
+        noise, alive = self.noise, self.valid.any(-1).reshape(self.noise.sigma.shape)
+        typical = {x: np.quantile(getattr(noise, x)[alive], 0.25) for x in ("sigma", "knee")}
+        return replace(noise, **{name: np.full(alive.shape, x) for name, x in typical.items()})
 
     def weights(self, noise: NoiseModel | None = None) -> Weigh:
         """W, which is blind to each detector's offset, drift and sweep-synchronous signal."""
@@ -205,38 +241,53 @@ def _baselines(azimuth: NDArray) -> NDArray:
 
 
 def fit_source(
-    model: SourceModel, tod: NDArray, weigh: Weigh, free: Sequence[int], steps: int = MOST_STEPS
+    model: SourceModel,
+    tod: NDArray,
+    weigh: Weigh,
+    free: Sequence[int],
+    steps: int = MOST_STEPS,
+    gain_errors: NDArray | float = 0.0,
 ) -> SourceFit:
-    """Gauss–Newton from `model`, for its spectrum, its blur and the motions of numbers `free`."""
+    """Gauss–Newton from `model`, for its spectrum, its blur and the motions of numbers `free`.
+
+    A model with no flux yet spends its first step on that. With the `gain_errors` of gains that
+    fit best already, the steps allow for how the gains will follow.
+    """
     count, weighted_tod = len(model.spectrum), weigh(tod)
-    power, sigma = np.vdot(tod, weighted_tod), np.sqrt(model.variances.min())
+    power, errors = np.vdot(tod, weighted_tod), np.zeros(len(model.motions))
     for _ in range(steps):
-        columns = model.timelines(free if model.spectrum.any() else [])
-        columns = columns if model.spectrum.any() else columns[:count]
-        flat = columns.reshape(len(columns), -1)
-        fisher = np.array([[np.vdot(w, x) for x in flat] for w in map(weigh, columns)])
-        side = np.array([np.vdot(weighted_tod, x) for x in flat])
-        errors = np.zeros(len(model.motions))
+        sigma, lit = np.sqrt(model.variances.min()), model.spectrum.any()
+        columns = model.timelines(free) if lit else model.timelines([])[:count]
+        signal = np.tensordot(model.spectrum, columns[:count], 1)
+        # (column, column or signal, row)
+        products = np.array(
+            [[np.einsum("dt,dt->d", w, x) for x in (*columns, signal)] for w in map(weigh, columns)]
+        )
+        fisher, with_signal = products[:, :-1].sum(-1), products[:, -1]
+        projected = np.array([np.vdot(weighted_tod, x) for x in columns])
+        side = projected - with_signal.sum(-1)
+        with_gains = with_signal * gain_errors / np.where(model.gains, model.gains, np.inf)
         prior = np.r_[np.zeros(count), sigma**-4, np.full(len(free), PRIOR**-2)][: len(side)]
-        scale = (np.diag(fisher) + prior).clip(1e-300) ** -0.5
-        unit = (fisher + np.diag(prior)) * np.outer(scale, scale)
-        covariance = np.linalg.pinv(unit, 1e-8) * np.outer(scale, scale)
-        # The timelines are linear in the spectrum, so its solution is the value and not a step.
-        solution = covariance @ side
-        explained, changes = float(side @ solution), solution[count:]
-        model = replace(model, spectrum=solution[:count])
-        if not changes.size:
+        covariance = _inverse(fisher - with_gains @ with_gains.T + np.diag(prior))
+        changes, explained = covariance @ side, float(projected @ _inverse(fisher) @ projected)
+        if not lit:
+            model = replace(model, spectrum=changes)
             continue
         errors[list(free)] = np.sqrt(np.diag(covariance)[count + 1 :])
-        stride = (
-            max(abs(changes[0]) / sigma, np.radians(np.abs(changes[1:])).max(initial=0)) / sigma
-        )
-        changes /= max(stride / 0.7, 1)
+        moves = np.radians(np.abs(changes[count + 1 :])).max(initial=0)
+        stride = max(abs(changes[count]) / sigma, moves) / sigma
+        changes /= max(stride / LONGEST_STRIDE, 1)
         motions = model.motions.copy()
-        motions[list(free)] += changes[1:]
-        blur = max(model.blur + changes[0], -0.9 * model.beam.variance.min())
-        model = replace(model, motions=motions, blur=float(blur))
-        sigma = np.sqrt(model.variances.min())
+        motions[list(free)] += changes[count + 1 :]
+        blur = float(max(model.blur + changes[count], -0.9 * model.beam.variance.min()))
+        spectrum = model.spectrum + changes[:count]
+        model = replace(model, motions=motions, blur=blur, spectrum=spectrum)
         if stride < SETTLED:
             break
     return SourceFit(model, errors, max(explained, 0) ** 0.5, float(power - explained))
+
+
+def _inverse(matrix: NDArray) -> NDArray:
+    """Of a symmetric matrix whose rows have any units, and whose null space is left out."""
+    scale = np.outer(*2 * [np.diag(matrix).clip(1e-300) ** -0.5])
+    return np.linalg.pinv(matrix * scale, 1e-8) * scale

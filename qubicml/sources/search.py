@@ -9,25 +9,28 @@ from numpy.typing import NDArray
 
 from qubicml.data.events import medians
 from qubicml.data.observation import Observation
+from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.astrometry import turn_to
 from qubicml.instrument.bright_source import Beam, line_of_sight
-from qubicml.sources.fit import MOTIONS, SourceModel
+from qubicml.sources.fit import MOTIONS, SourceModel, rows_of
 
 REACH_DEG = 3.5  # under half of the 8° between peaks
 LONGEST_LAG_S = 3.0
 CELLS_PER_SIGMA = 2
-HIGH_PASS_BINS = 6  # the σ of the mean that is taken off, which is twice a peak's
+HIGH_PASS_CELLS = 4  # the σ of the mean that is taken off, which is twice a peak's
 BRIGHTEST_PEAKS = 0.05  # of the highest, that are used
 LEAST_SIGNIFICANCE = 30  # nominally in σ, which the filter and the ground overrate
 BLOCK_SAMPLES = 1024
 
 
-def bridged(tod: NDArray, valid: NDArray) -> NDArray:
-    """Rows with their gaps filled by straight lines."""
-    filled, every = tod.astype(float), np.arange(tod.shape[-1])
+def high_passed(tod: NDArray, valid: NDArray, acquisition: Acquisition, width: float) -> NDArray:
+    """Rows less their Gaussian mean over a σ of `width` samples. Straight lines bridge the gaps."""
+    values, every = tod.astype(float), np.arange(tod.shape[-1])
     for row in np.flatnonzero(valid.any(-1) & ~valid.all(-1)):
-        filled[row] = np.interp(every, every[valid[row]], tod[row, valid[row]])
-    return filled
+        values[row] = np.interp(every, every[valid[row]], tod[row, valid[row]])
+    for scan in np.split(values, acquisition.pointing.scan_starts[1:], 1):
+        scan -= scipy.ndimage.gaussian_filter1d(scan, width, mode="nearest")
+    return values
 
 
 def without_common_mode(values: NDArray, valid: NDArray) -> tuple[NDArray, NDArray]:
@@ -56,11 +59,9 @@ def search(
     up, across = int(REACH_DEG / cell), int((180 if any_azimuth else 1.5 * REACH_DEG) / cell)
     shape = len(model.lags), 2, 2 * up + 1, 2 * (across + shifts) + 1
 
-    tod = observation.tod.reshape(-1, samples)
-    valid = np.ones(tod.shape, bool) if observation.valid is None else observation.valid
-    valid, values = valid.reshape(tod.shape), bridged(tod, valid.reshape(tod.shape))
-    for part in np.split(values, acquisition.pointing.scan_starts[1:], 1):
-        part -= scipy.ndimage.gaussian_filter1d(part, HIGH_PASS_BINS, mode="nearest")
+    tod, valid = rows_of(observation)
+    stride = max(usual * np.cos(np.radians(angles[1].mean())) * acquisition.pointing.period, 1e-3)
+    values = high_passed(tod, valid, acquisition, min(HIGH_PASS_CELLS * cell / stride, samples / 8))
     for rows in (model.groups == group for group in range(len(model.lags))):
         values[rows] = without_common_mode(values[rows], valid[rows])[0]
     noise = 1.48 * medians(np.abs(values), valid)
