@@ -17,7 +17,9 @@ from qubicml.data.member import Member
 from qubicml.data.repairs import Cause
 from qubicml.instrument.astrometry import AIR, offline
 from qubicml.instrument.bright_source import path_of_source, source_timelines
+from qubicml.instrument.calibration_files import load_hardware
 from qubicml.instrument.frames import in_frame
+from qubicml.sources.finding import find_source
 from qubicml.units import to_cmb
 
 DATE = "2026-03-28 00:00:00"
@@ -127,6 +129,61 @@ def test_a_map_is_made_in_the_frame_that_is_asked_for(run):
     deep = maps.coverage[0] > 0.3 * maps.coverage.max()
     assert relative_error(maps.sky[0, 0, deep], sky[0, deep]) < 0.02
     assert fits.getval("maps.fits", "COORDSYS", 1) == "C"
+
+
+def source_scan(**source):
+    """A fine raster across a fixed source, with wide peaks."""
+    return make_acquisition(
+        16,
+        instrument={"peak_fwhm_deg": 2},
+        sky={"stokes": "I"},
+        scan=RASTER
+        | {"centre_deg": (30, 40), "elevation_step_deg": 1.2, "azimuth_speed_deg_s": 6}
+        | {"period_s": 0.05, "duration_h": 0.1, "plate": "fixed"},
+        source={"body": "fixed", "place_deg": (30, 40), "temperature_k": 1e4} | source,
+    )
+
+
+def with_noise(claimed, tod):
+    noise = np.random.default_rng(0).normal(0, 0.003 * tod.max(), tod.shape)
+    return qubicml.Observation(claimed, (tod + noise).astype("f4"))
+
+
+def test_measured_peaks_are_read_back_as_the_beam(run):
+    nominal = source_scan()
+    offsets = np.radians(np.random.default_rng(1).normal(0, 0.15, 16))
+    tod = source_timelines(nominal.with_constants(pointing_x=offsets, peak_2=1.25))
+    qubicml.write_observation("obs.h5", with_noise(nominal, tod))
+    assert run("beams", "obs.h5", "-o", "peaks.fits", "--maps", "maps.fits")[0] == 0
+    peaks = load_hardware(nominal.settings.replace(calibration={"peaks": "peaks.fits"})).peaks
+    hardware = nominal.instrument.hardware.model_copy(update={"peaks": peaks})
+    found = source_timelines(qubicml.Acquisition(nominal.settings, nominal.pointing, hardware))
+    assert relative_error(source_timelines(nominal), tod) > 0.1
+    assert relative_error(found * tod.sum() / found.sum(), tod) < 0.02
+    assert found.sum() == pytest.approx(tod.sum(), rel=0.1)
+    maps, grid = fits.getdata("maps.fits"), fits.getdata("maps.fits", "GRID")
+    y, x = np.unravel_index(np.nanargmax(maps[15]), maps[15].shape)
+    brightest = nominal.optics.directions[0, 15, 0]
+    np.testing.assert_allclose([grid[x], grid[y]], brightest[:2], atol=np.radians(0.8))
+
+
+def test_a_modulated_source_is_fitted_at_its_true_frequency():
+    tod = source_timelines(source_scan(modulation_hz=1.213))
+    model, _ = find_source(with_noise(source_scan(modulation_hz=1.2), tod), "fixed")
+    assert relative_error(model.timelines(), tod[0]) < 0.02
+    assert model.temperatures == pytest.approx(1e4, rel=0.02)
+
+
+@pytest.mark.slow
+def test_without_a_source_the_air_the_ground_and_the_glitches_calibrate(tmp_path):
+    truth = moon_scan(tmp_path, 4, rate=40, seconds=600, moon_k=1e-9)
+    stated = qubicml.Settings(instrument={"type": "single", "kmax": 1}, sky={"continuous": False})
+    found = qubicml.import_raw(tmp_path / "obs.h5", tmp_path, stated)[1][0].calibration
+    errors, good = found.lag_s - truth["lag_s"], truth["state"] == "good"
+    assert found.source is None and (found.sign == truth["sign"]).all()
+    assert np.ptp(errors) < 0.01 and abs(errors[0]) < min(4 * found.lag_error_s[0], 0.15)
+    assert np.std(np.log(found.gain / truth["gain"])[good]) < 0.02
+    assert np.array_equal(found.dead, truth["state"] == "dead")
 
 
 @pytest.mark.slow

@@ -83,6 +83,14 @@ class Aligned:
             found[-1][places.clip(max=len(self.time) - 1)] = np.arange(len(stamps))
         return found
 
+    @property
+    def lags_as_taken(self) -> NDArray:
+        """The `lags`, with what taking the nearest sample adds to each on average."""
+        pairs = zip(self._stamps, self._rows, strict=True)
+        return self.lags + [
+            np.mean((stamps[rows] - self.time)[rows >= 0]) for stamps, rows in pairs
+        ]
+
     @cached_property
     def _plate(self) -> tuple[NDArray, NDArray]:
         """Its angle at each tick, and whether it is moving or unknown."""

@@ -206,6 +206,7 @@ class _Calibrating:
         rows = [self.groups == group for group in range(count)]
         pairs = [lag_between(observation, rows[0], other) for other in rows[1:]]
         later, signs = np.array([(0.0, 1), *pairs]).T
+        later += self.aligned.lags_as_taken
         lags, offsets = self.aligned.lags, self.aligned.offsets
         if found:
             agree = signs.all() and np.ptp(found.lags - later) < AGREEMENT_S
@@ -282,10 +283,11 @@ class _Calibrating:
             fit = fit_source(model, residuals.tod, weigh, free, steps, following)
 
         model, aligned = fit.model, self.aligned
+        lags = aligned.lags
         if self.raw.lag_s is None:
-            self.lag_error = fit.errors[len(MOTIONS) :]
+            lags, self.lag_error = aligned.lags_as_taken + model.lags, fit.errors[len(MOTIONS) :]
         offsets = tuple(np.add(aligned.offsets, [model[x] for x in MOTIONS[2:]]).tolist())
-        self.aligned = replace(aligned, lags=aligned.lags + model.lags, offsets=offsets)
+        self.aligned = replace(aligned, lags=lags, offsets=offsets)
         return fit, gains
 
     def _with_gains(self, model: SourceModel, gains: Gains) -> SourceModel:
