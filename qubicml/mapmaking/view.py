@@ -13,10 +13,14 @@ from numpy.typing import NDArray
 
 from inverses.solvers.normal import Prior
 from qubicml.data.binning import Binned, binned_whole
+from qubicml.data.chunk_cleaning import ChunkCleaning
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import Member, Outline
+from qubicml.data.noise import NoiseModel
+from qubicml.data.noise_estimation import fit_noise
 from qubicml.data.observation import Observation
-from qubicml.data.repairs import CUT
+from qubicml.data.repairs import CUT, ScanRepair
+from qubicml.data.scan_cleaning import Signals
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.beams import FWHM_PER_SIGMA
 from qubicml.instrument.frames import BODIES, in_frame, require_frame
@@ -24,12 +28,14 @@ from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.maps import FittedSource, Maps, Split
 from qubicml.mapmaking.outside import own_prior
 from qubicml.sources.finding import find_source
-from qubicml.sources.fit import SourceModel
+from qubicml.sources.fit import Residuals, SourceModel
 from qubicml.sources.image import image, path_in_maps
 
 # The rest of a bright source's field is taken to be within this share of its peak. That holds only
 # the few modes that the scan hardly measures, and leaves a compact ghost nearly whole.
 FIELD_SHARE = 0.03
+# A sample is near the source if that gives it so many σ, and is among this share that get the most.
+NEAR_SIGMAS, MOST_NEAR = 5, 0.15
 
 
 class _Taken(NamedTuple):
@@ -63,27 +69,41 @@ class View:
 
     def _prepared(self, member: Member, outline: Outline) -> Member:
         self._binned.append(found := binned_whole(member, outline, self._given.cleans))
-        observation, width = self._less_source(found.observation), found.width
-        noise = member.noise and replace(
-            member.noise,
-            sigma=member.noise.sigma / width**0.5,
-            coupling=member.noise.coupling / width**0.5,
-        )
-        turned = self._turned(observation.acquisition)
-        observation = replace(observation, acquisition=turned, noise=noise)
-        return replace(Member.of(observation, member.name), external=member.external)
-
-    def _less_source(self, observation: Observation) -> Observation:
+        observation, repairs, root = found.observation, None, found.width**0.5
+        if noise := member.noise:
+            noise = replace(noise, sigma=noise.sigma / root, coupling=noise.coupling / root)
         body = observation.acquisition.settings.source.body or self.frame * (self.frame in BODIES)
-        if not (found := body and find_source(observation, body)):
-            return observation
-        model, residuals = found
-        signal = model.timelines()
-        weight = (np.square(signal / residuals.noise.sigma.reshape(-1, 1)) * residuals.valid).sum(0)
+        if fit := body and find_source(observation, body):
+            observation, away = self._less_source(observation, *fit)
+            if noise is None:
+                noise, repairs = self._noise_and_repairs(replace(observation, valid=away))
+        turned = self._turned(observation.acquisition)
+        prepared = Member.of(replace(observation, acquisition=turned, noise=noise), member.name)
+        return replace(prepared, external=member.external, repairs=repairs)
+
+    def _less_source(
+        self, observation: Observation, model: SourceModel, residuals: Residuals
+    ) -> tuple[Observation, NDArray]:
+        """The rest of the timelines, and which of its valid samples are away from the source."""
+        signal = (model.timelines() * residuals.valid).reshape(observation.tod.shape)
+        sigmas = np.abs(signal) / residuals.noise.sigma[..., None]
+        weight = np.square(sigmas).sum((0, 1))
         path = path_in_maps(model, self._turned(model.acquisition).optics.rotations, weight)
         self._sources.append(_Taken(model, path, weight.sum() / model.fluxes.mean() ** 2))
-        tod = observation.tod - (signal * residuals.valid).reshape(observation.tod.shape)
-        return replace(observation, tod=tod)
+        away = (sigmas < max(NEAR_SIGMAS, np.quantile(sigmas, 1 - MOST_NEAR))) & observation.valid
+        return replace(observation, tod=observation.tod - signal), away
+
+    def _noise_and_repairs(self, away: Observation) -> tuple[NoiseModel, tuple[ScanRepair, ...]]:
+        """From the samples away from the source, so that χ² holds whatever its model misses."""
+        (chunk,) = Dataset(replace(away, tod=away.tod * away.valid)).uncut().chunks
+        if not self._given.cleans:
+            return fit_noise(away.tod, away.valid, away.acquisition), ()
+        nothing = np.zeros(chunk.tod_shape, np.float32)
+        found = ChunkCleaning(chunk, Signals(nothing, nothing, None), None, 1.0, False)
+        for scan in found.repairs:
+            scan.cuts["file"] = len(self._binned) - 1
+        own = (replace(x, noise=None) if x.noise == found.noise else x for x in found.repairs)
+        return found.noise, tuple(own)
 
     @property
     def prior(self) -> Prior | None:
