@@ -1,7 +1,6 @@
 """What a recording says of itself: its ASICs' lags and signs, its gains, and where it points."""
 
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -131,7 +130,8 @@ class _Calibrating:
             place = {name: found[name] for name in ("longitude", "latitude")}
             fit, gains = self.refine(observation, start.moved(**place))
         else:
-            real = _as_fine_as(observation.acquisition, _truths(self.model)[0])
+            bands, orders = _left_open(self.model)
+            real = _as_fine_as(self.model, TruthSettings(sub_bands=bands[0], kmax=orders[0]))
             air = from_atmosphere(couplings(Residuals(observation)), real)
             fit, gains = None, combined(air, None)
         self.basis["gains"] = "nominal"
@@ -269,20 +269,26 @@ class _Calibrating:
         model = fit_source(model, residuals.tod, weigh, free, FIRST_STEPS).model
         model = with_modulation(model, residuals)
         residuals = Residuals(observation, model.timelines())
-        fit, fitted = self._best_model(model, residuals), "gains" in self.raw.fit
+        bands, orders = _left_open(self.model)
+        truths = [TruthSettings(sub_bands=count, kmax=orders[-1]) for count in bands]
+        model = self._best_model(model, residuals, truths, couplings(residuals), None)
         for number in range(ROUNDS):
-            model = with_modulation(fit.model, residuals)
+            model = with_modulation(model, residuals)
             signal = replace(model, gains=np.ones(DETECTORS)).timelines()
             residuals = Residuals(observation, model.gains[:, None] * signal)
-            weigh = residuals.weights()
+            weigh, coupled = residuals.weights(), couplings(residuals)
             # Until the source is well placed, its gains would take in that error.
             seen = from_source(residuals, signal, model.gains, weigh) if number else None
-            gains = combined(from_atmosphere(couplings(residuals), model.acquisition), seen)
-            following = gains.error if fitted and 0 < number < ROUNDS - 1 else 0.0
-            steps, model = 1 if number else STEPS, self._with_gains(model, gains)
-            fit = fit_source(model, residuals.tod, weigh, free, steps, following)
+            if number == 1:  # only now is the fit good enough for the faint peaks to show
+                truths = [TruthSettings(sub_bands=self.truth.sub_bands, kmax=x) for x in orders]
+                model = self._best_model(model, residuals, truths, coupled, seen)
+            gains = combined(from_atmosphere(coupled, model.acquisition), seen)
+            following = "gains" in self.raw.fit and 0 < number < ROUNDS - 1
+            options = 1 if number else STEPS, gains.error if following else 0.0
+            fit = fit_source(self._with_gains(model, gains), residuals.tod, weigh, free, *options)
+            model = fit.model
 
-        model, aligned = fit.model, self.aligned
+        aligned = self.aligned
         lags = aligned.lags
         if self.raw.lag_s is None:
             lags, self.lag_error = aligned.lags_as_taken + model.lags, fit.errors[len(MOTIONS) :]
@@ -293,22 +299,30 @@ class _Calibrating:
     def _with_gains(self, model: SourceModel, gains: Gains) -> SourceModel:
         return replace(model, gains=gains.value if "gains" in self.raw.fit else 1.0 * ~gains.dead)
 
-    def _best_model(self, model: SourceModel, residuals: Residuals) -> SourceFit:
-        """The real instrument, unless a simpler one plainly fits better, as for a simulation."""
-        coupled, weigh, fits = couplings(residuals), residuals.weights(), []
-        for truth in _truths(self.model):
-            fine = _as_fine_as(model.acquisition, truth)
-            gains = combined(from_atmosphere(coupled, fine), None)
+    def _best_model(
+        self,
+        model: SourceModel,
+        residuals: Residuals,
+        truths: list[TruthSettings],
+        coupled: Gains,
+        seen: Gains | None,
+    ) -> SourceModel:
+        """The first of the `truths`, unless another plainly fits better, as for a simulation."""
+        weigh, fits = residuals.weights(), []
+        for truth in truths:
+            fine = _as_fine_as(self.model.with_pointing(model.acquisition.pointing), truth)
+            gains = combined(from_atmosphere(coupled, fine), seen)
             candidate = self._with_gains(model.seen_by(fine), gains)
-            fits.append((fit_source(candidate, residuals.tod, weigh, [], 2), truth))
-        best = min((fit for fit, _ in fits), key=lambda fit: fit.chi_squared)
+            fits.append(fit_source(candidate, residuals.tod, weigh, [], 2))
+        best = min(fits, key=lambda fit: fit.chi_squared)
         enough = best.chi_squared + CLEARLY_BETTER + BETTER_SHARE * best.significance**2
-        fit, self.truth = next(x for x in fits if x[0].chi_squared <= enough)
-        return fit
+        number = next(n for n, fit in enumerate(fits) if fit.chi_squared <= enough)
+        self.truth = truths[number]
+        return fits[number].model
 
 
-def _truths(model: Acquisition) -> list[TruthSettings]:
-    """The bands and the orders of peaks that its settings leave open, from the most real down."""
+def _left_open(model: Acquisition) -> tuple[list[int | None], list[int | None]]:
+    """The numbers of sub-bands and the orders of peaks that may hold, from the most real down."""
     settings, hardware = model.settings, model.instrument.hardware
     stated, truth = settings.instrument.model_fields_set, settings.truth
     bands, orders = [truth.sub_bands], [truth.kmax]
@@ -316,7 +330,7 @@ def _truths(model: Acquisition) -> list[TruthSettings]:
         bands = [WHOLE_BAND] if "type" in stated else [WHOLE_BAND, None]
     if not (truth.kmax is not None or {"kmax", "peak_fraction"} & stated or hardware.peaks):
         orders = [3, 2, 1]
-    return [TruthSettings(sub_bands=count, kmax=kmax) for count, kmax in product(bands, orders)]
+    return bands, orders
 
 
 def _as_fine_as(model: Acquisition, truth: TruthSettings) -> Acquisition:
