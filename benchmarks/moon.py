@@ -66,7 +66,8 @@ def shape_of(sky):
 def one_detector(path, nside=256):
     """The team's method, given our lags and the detector's place: bridge the Moon's passages,
     high-pass at four times the sweeps' frequency, put the passages back and bin. The medians over
-    the ten working detectors nearest to the axis, which have the faintest side peaks.
+    the ten working detectors nearest to the axis, whose side peaks are faintest; and the map of
+    the one that saw most.
     """
     stored = qubicml.open_observation(path)
     pointing, beam = stored.acquisition.pointing, Beam.of(stored.acquisition.truth)
@@ -77,7 +78,7 @@ def one_detector(path, nside=256):
         working = np.flatnonzero(file["raw/0/gain"][()])
         rows = working[np.argsort(np.hypot(*centres[working, :2].T))[:10]]
         timelines = [(file["tod"][0, row], file["flags"][0, row] == 0) for row in rows]
-    found, every = [], np.arange(len(pointing))
+    found, skies, every = [], [], np.arange(len(pointing))
     for row, (tod, valid) in zip(rows, timelines, strict=True):
         tod = signal.medfilt(np.interp(every, every[valid], tod[valid]), 15)
         passing = (rotations[:, :, 0] @ beam.direction[beam.row == row].T).max(1) > np.cos(0.035)
@@ -87,11 +88,45 @@ def one_detector(path, nside=256):
         pixels, count = hp.vec2pix(nside, *sight.T), 12 * nside**2
         hits = np.bincount(pixels, minlength=count)
         sky = np.bincount(pixels, filtered, count) / np.where(hits, hits, np.nan)
+        skies.append(sky)
         try:
             found.append(shape_of(sky))
         except (RuntimeError, ValueError, TypeError):  # its sweeps missed the Moon
             found.append([np.nan] * 3)
-    return np.nanmedian(found, 0)
+    return np.nanmedian(found, 0), skies[np.nanargmax([np.nanmax(x) for x in skies])]
+
+
+def draw(folder, observation, joint, single):
+    """The manual's two pictures."""
+    import matplotlib.pyplot as plt
+
+    with h5py.File(observation) as file:
+        rows = np.flatnonzero(file["raw/0/gain"][()])[[40, 100, 150, 200]]
+        time, tod = file["pointing/time"][::4], file["tod"][0, rows, ::4]
+        tod = np.where(file["flags"][0, rows, ::4], np.nan, tod)
+    figure, axes = plt.subplots(figsize=(8, 2.8), layout="constrained")
+    for number, (row, values) in enumerate(zip(rows, 1e12 * tod, strict=True)):
+        level = values - np.nanmedian(values) + 0.3 * number
+        axes.plot(time - time[0], level, lw=0.5, label=f"detector {row}")
+    axes.set(xlabel="time, s", ylabel="pW, offset")
+    figure.legend(loc="outside right", frameon=False)
+    figure.savefig(folder / "moon-timelines.png", dpi=80)
+
+    figure, panels = plt.subplots(1, 2, figsize=(8, 3.7), layout="constrained", sharey=True)
+    steps = np.linspace(-15, 15, 131)
+    pixels = hp.ang2pix(hp.get_nside(joint), *np.meshgrid(-steps, steps), lonlat=True)
+    for axes, sky, title in zip(
+        panels, (single, joint), ("One detector", "All, unmixed"), strict=True
+    ):
+        style = {"cmap": plt.get_cmap("RdBu_r").with_extremes(bad="0.85"), "vmin": -10, "vmax": 10}
+        peak = np.nanmax(sky[hp.query_disc(hp.get_nside(sky), [1, 0, 0], 0.02)])
+        image = axes.imshow(
+            100 * sky[pixels] / peak, origin="lower", extent=(15, -15, -15, 15), **style
+        )
+        axes.set(title=title, xlabel="longitude, °")
+    panels[0].set_ylabel("latitude, °")
+    figure.colorbar(image, label="% of the Moon's peak", extend="max")
+    figure.savefig(folder / "moon-maps.png", dpi=80)
 
 
 def main():
@@ -101,6 +136,7 @@ def main():
     parser.add_argument("--mount", default="plc")
     parser.add_argument("--seeds", type=int, nargs="+", default=[11])
     parser.add_argument("--maps", type=int, default=1)
+    parser.add_argument("--figures", type=Path)
     given = parser.parse_args()
     folder, settings = given.work / "moon", given.work / "settings.toml"
     observation, output = given.work / "obs.h5", given.work / "maps.fits"
@@ -146,7 +182,9 @@ def main():
                 f"== {header['FREQ']:.0f} GHz: {offset:.2f}′ off; width {fwhm / width - 1:+.1%}; "
                 f"ghosts {ghost:.2%}; χ² {header['CHI2']:.3f}; {header['SRCTEMP']:.2f} K"
             )
-        offset, fwhm, ghost = one_detector(observation)
+        (offset, fwhm, ghost), single = one_detector(observation)
+        if given.figures:
+            draw(given.figures, observation, maps.sky[0, 0], single)
         print(
             f"== one detector: {offset:.1f}′ off; width {fwhm / np.mean(widths) - 1:+.0%}; "
             f"ghosts {ghost:.0%}",

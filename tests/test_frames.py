@@ -8,7 +8,7 @@ from astropy import units
 from astropy.coordinates import AltAz, EarthLocation, SkyCoord, get_body
 from astropy.io import fits
 from astropy.time import Time
-from conftest import make_acquisition, relative_error
+from conftest import ROOT, make_acquisition, relative_error
 from raw_folders import moon_scan
 
 import qubicml
@@ -149,6 +149,7 @@ def with_noise(claimed, tod):
     return qubicml.Observation(claimed, (tod + noise).astype("f4"))
 
 
+@pytest.mark.slow
 def test_measured_peaks_are_read_back_as_the_beam(run):
     nominal = source_scan()
     offsets = np.radians(np.random.default_rng(1).normal(0, 0.15, 16))
@@ -165,6 +166,22 @@ def test_measured_peaks_are_read_back_as_the_beam(run):
     y, x = np.unravel_index(np.nanargmax(maps[15]), maps[15].shape)
     brightest = nominal.optics.directions[0, 15, 0]
     np.testing.assert_allclose([grid[x], grid[y]], brightest[:2], atol=np.radians(0.8))
+
+
+def test_stored_peaks_keep_their_meaning():
+    nominal = make_acquisition(16, instrument={"peak_fwhm_deg": 2})
+    settings = nominal.settings.replace(
+        calibration={"peaks": str(ROOT / "tests/stored/peaks_v1.fits.gz")}
+    )
+    hardware = nominal.instrument.hardware.model_copy(
+        update={"peaks": load_hardware(settings).peaks}
+    )
+    stored = qubicml.Acquisition(nominal.settings, nominal.pointing, hardware).instrument.peaks
+    peaks = nominal.instrument.peaks
+    np.testing.assert_allclose(stored.weight.sum(), peaks.weight.sum(), 0.1)
+    np.testing.assert_allclose(
+        stored.directions()[0, 15, 0], peaks.directions()[0, 15, 0], atol=0.01
+    )
 
 
 def test_a_modulated_source_is_fitted_at_its_true_frequency():

@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 from astropy.io import fits
+from conftest import ROOT
 from raw_folders import SATURATED, START, clocks, write_mount, write_science, write_table
 
 import qubicml
@@ -181,3 +182,26 @@ def test_what_cannot_be_imported_is_refused_by_name(tmp_path):
         fits.setval(path, "TELESCOP", value="QUBIC")
     refused(day, "no timelines could be read.*format of 2017")
     assert not (tmp_path / "obs.h5").exists()
+
+
+def import_briefly(output, folder):
+    """A third of a second of noise, with all that could be measured stated instead."""
+    noise = np.random.default_rng(0).integers(-100, 100, (128, 48))
+    write_science(folder, 1, TIME[:48], noise, gps=False)
+    write_mount(folder, "axes", SLOW, 30 * (SLOW - START), 20 + 0 * SLOW)
+    raw = {"lag_s": (0.25, 0), "sign": -1, "fit": ()}
+    model = {"instrument": {"type": "single", "kmax": 1}, "sky": {"continuous": False}}
+    qubicml.import_raw(output, folder, qubicml.Settings(raw=raw, **model))
+    return noise
+
+
+def test_what_is_stated_is_obeyed_and_stored_files_keep_their_meaning(tmp_path):
+    adu, wired = import_briefly(tmp_path / "obs.h5", tmp_path), WIRING[0] >= 0
+    for path in tmp_path / "obs.h5", ROOT / "tests/stored/raw_observation_v1.h5":
+        observation = qubicml.read_observation(path)
+        pointing, settings = observation.acquisition.pointing, observation.acquisition.settings
+        tod = observation.tod[0, WIRING[0, wired]]
+        np.testing.assert_allclose(tod, -4.585e-13 * 2e-6 * adu[wired], 1e-3)
+        assert np.abs(pointing.time - TIME[:48]).max() < 1e-3 and pointing.pressure_hpa == 555
+        assert observation.flagged == 124 * 48 and observation.noise is None
+        assert (settings.sky.stokes, settings.raw.scale) == ("I", "nominal")

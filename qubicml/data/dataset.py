@@ -46,7 +46,7 @@ class Dataset:
 
     def __init__(
         self,
-        sources: Source | Iterable[Source],
+        sources: Source | Iterable[Source | Member],
         memory_gib: float | None = None,
         batch: int = 1,
         clean: bool | None = None,

@@ -103,7 +103,7 @@ def body_in_horizon(
 def unrefracted(elevation: NDArray, pressure_hpa: float) -> NDArray:
     """Where a line of sight points once it has left the air, in degrees."""
     first, third = erfa.refco(pressure_hpa, *AIR)
-    tangent = 1 / np.tan(np.radians(elevation.clip(LOWEST_REFRACTED_DEG)))
+    tangent = 1 / np.tan(np.radians(elevation.clip(LOWEST_REFRACTED_DEG, 90)))
     return elevation - np.degrees(first * tangent + third * tangent**3)
 
 

@@ -129,6 +129,8 @@ class Pointing:
             return values[before] + (step.T * (places - before)).T
 
         arrays: Any = {x: mixed(x) for x in (*ANGLES, "time", "galactic_to_instrument", "velocity")}
+        left, _, right = np.linalg.svd(arrays["galactic_to_instrument"])
+        arrays["galactic_to_instrument"] = left @ right  # the nearest rotation
         return replace(self, **arrays, period=period, interpolated=None, absent=None)
 
     @classmethod

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qubicml.data.member import Member
+from qubicml.data.observation import Observation
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.clock import longest_pause, sampling_period
@@ -173,5 +174,6 @@ class Aligned:
         def acquisition(start: int, stop: int) -> Acquisition:
             return model.with_pointing(self.pointing(model, start, stop))
 
-        name, shape = self.recording.name, (1, DETECTORS, len(self.time))
-        return Member(name, name, shape, None, None, acquisition, self.read, tuple)
+        bare = Member.of(Observation.of_scan(model), self.recording.name)
+        shape = 1, DETECTORS, len(self.time)
+        return replace(bare, tod_shape=shape, acquisition=acquisition, read=self.read)

@@ -85,6 +85,11 @@ class SelfCalibration:
             added = "azimuth {:+.3f}°, elevation {:+.3f}°, pitch {:+.3f}°".format(*self.offsets_deg)
             lines.append(f"added to the mount's readings: {added}")
         lines += [f"{name}: {words}" for name, words in self.basis.items()]
+        if self.source:
+            seen = self.source.model.acquisition
+            count, peaks = len(seen.instrument.frequencies), seen.settings.instrument.kmax
+            band = f"{count} sub-bands" if count > 1 else "one frequency"
+            lines.append(f"{seen.settings.source.name} is seen through {band}, with kmax {peaks}")
         return "\n".join(lines)
 
 
