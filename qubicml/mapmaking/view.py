@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from inverses.solvers.normal import Prior
 from qubicml.data.binning import Binned, binned_whole
-from qubicml.data.chunk_cleaning import ChunkCleaning
+from qubicml.data.chunk_cleaning import ChunkCleaning, Stage
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import Member, Outline
 from qubicml.data.noise import NoiseModel
@@ -99,7 +99,7 @@ class View:
         if not self._given.cleans:
             return fit_noise(away.tod, away.valid, away.acquisition), ()
         nothing = np.zeros(chunk.tod_shape, np.float32)
-        found = ChunkCleaning(chunk, Signals(nothing, nothing, None), None, 1.0, False)
+        found = ChunkCleaning(chunk, Signals(nothing, nothing, None), None, 1.0, Stage.FINAL)
         for scan in found.repairs:
             scan.cuts["file"] = len(self._binned) - 1
         own = (replace(x, noise=None) if x.noise == found.noise else x for x in found.repairs)

@@ -99,7 +99,8 @@ def _normal_equations(
 ) -> tuple[NDArray, NDArray]:
     """For each peak's three changes, as (detector, peak, 3, 3) and (detector, peak, 3).
 
-    A detector crosses its peaks one at a time, so W is applied to the sum of them all.
+    A detector crosses its peaks one at a time, so W is applied to the sum of them all, each at
+    the same size.
     """
     beam = model.beam
     source, variance, weigh = model.direction(), beam.variance + model.blur, residuals.weights()
@@ -113,8 +114,10 @@ def _normal_equations(
     row, order = beam.row[peak], beam.order[peak]
     columns = [values / (1 + heights[row, order]), *(values * across[:, :2].T / variance[peak])]
     places, owners = row * len(source) + sample, row * heights.shape[1] + order
-    sums = [np.bincount(places, x, signal.size).reshape(signal.shape) for x in columns]
-    weighted = [weigh(x).ravel()[places] for x in (*sums, residuals.tod - signal)]
+    sizes = np.sqrt(np.bincount(owners, values**2, heights.size).clip(1e-300))[owners]
+    sums = [np.bincount(places, x / sizes, signal.size).reshape(signal.shape) for x in columns]
+    weighted = [weigh(x).ravel()[places] * sizes for x in sums]
+    weighted.append(weigh(residuals.tod - signal).ravel()[places])
     products = [[np.bincount(owners, x * w, heights.size) for w in weighted] for x in columns]
     found = np.moveaxis(products, -1, 0).reshape(*heights.shape, 3, 4)
     sizes, axes = np.linalg.eigh(found[..., :3] + found[..., :3].swapaxes(-1, -2))

@@ -32,7 +32,7 @@ PRIOR, STEP = 1.0, 1e-3
 IN_TIME, IN_AZIMUTH = 2, 4  # the polynomials that each detector is allowed
 SPECTRAL_DEGREE = 2
 LEAST_SIGNIFICANCE = 30  # below which a map of pixels holds the source well enough
-MOST_STEPS = 12
+MOST_STEPS, GAINS_DAMPING = 12, 1.1
 LONGEST_STRIDE, SETTLED = 0.7, 2e-3  # of a step, in a peak's σ
 
 Weigh = Callable[[NDArray], NDArray]
@@ -266,7 +266,10 @@ def fit_source(
         fisher, with_signal = products[:, :-1].sum(-1), products[:, -1]
         projected = np.array([np.vdot(weighted_tod, x) for x in columns])
         side = projected - with_signal.sum(-1)
-        with_gains = with_signal * gain_errors / np.where(model.gains, model.gains, np.inf)
+        # No gain is taken as less well known than its own signal here would make it.
+        own = (model.spectrum @ with_signal[:count]).clip(1e-300)
+        relative = gain_errors / np.abs(model.gains).clip(1e-9)
+        with_gains = with_signal * np.minimum(relative, (GAINS_DAMPING * own) ** -0.5) * (own > 1)
         prior = np.r_[np.zeros(count), sigma**-4, np.full(len(free), PRIOR**-2)][: len(side)]
         covariance = _inverse(fisher - with_gains @ with_gains.T + np.diag(prior))
         changes, explained = covariance @ side, float(projected @ _inverse(fisher) @ projected)
@@ -289,5 +292,5 @@ def fit_source(
 
 def _inverse(matrix: NDArray) -> NDArray:
     """Of a symmetric matrix whose rows have any units, and whose null space is left out."""
-    scale = np.outer(*2 * [np.diag(matrix).clip(1e-300) ** -0.5])
+    scale = np.outer(*2 * [np.abs(np.diag(matrix)).clip(1e-200) ** -0.5])
     return np.linalg.pinv(matrix * scale, 1e-8) * scale
