@@ -28,14 +28,13 @@ from qubicml.mapmaking.cuts import Cuts
 from qubicml.mapmaking.maps import FittedSource, Maps, Split
 from qubicml.mapmaking.outside import own_prior
 from qubicml.sources.finding import find_source
-from qubicml.sources.fit import Residuals, SourceModel
+from qubicml.sources.fit import Residuals, SourceModel, away_from
 from qubicml.sources.image import image, path_in_maps
 
 # The rest of a bright source's field is taken to be within this share of its peak. That holds only
 # the few modes that the scan hardly measures, and leaves a compact ghost nearly whole.
 FIELD_SHARE = 0.03
-# A sample is near the source if that gives it so many σ, and is among this share that get the most.
-NEAR_SIGMAS, MOST_NEAR = 5, 0.15
+NEAR_SIGMAS = 5  # of the source in a sample, below which its errors do not show
 
 
 class _Taken(NamedTuple):
@@ -76,26 +75,26 @@ class View:
         if fit := body and find_source(observation, body):
             observation, away = self._less_source(observation, *fit)
             if noise is None:
-                noise, repairs = self._noise_and_repairs(replace(observation, valid=away))
+                noise, repairs = self._noise_and_repairs(away)
         turned = self._turned(observation.acquisition)
         prepared = Member.of(replace(observation, acquisition=turned, noise=noise), member.name)
         return replace(prepared, external=member.external, repairs=repairs)
 
     def _less_source(
         self, observation: Observation, model: SourceModel, residuals: Residuals
-    ) -> tuple[Observation, NDArray]:
-        """The rest of the timelines, and which of its valid samples are away from the source."""
+    ) -> tuple[Observation, Observation]:
+        """The rest of the timelines, and the same away from the source alone."""
         signal = (model.timelines() * residuals.valid).reshape(observation.tod.shape)
         sigmas = np.abs(signal) / residuals.noise.sigma[..., None]
         weight = np.square(sigmas).sum((0, 1))
         path = path_in_maps(model, self._turned(model.acquisition).optics.rotations, weight)
         self._sources.append(_Taken(model, path, weight.sum() / model.fluxes.mean() ** 2))
-        away = (sigmas < max(NEAR_SIGMAS, np.quantile(sigmas, 1 - MOST_NEAR))) & observation.valid
-        return replace(observation, tod=observation.tod - signal), away
+        rest = replace(observation, tod=observation.tod - signal)
+        return rest, away_from(sigmas, rest, NEAR_SIGMAS)
 
     def _noise_and_repairs(self, away: Observation) -> tuple[NoiseModel, tuple[ScanRepair, ...]]:
         """From the samples away from the source, so that χ² holds whatever its model misses."""
-        (chunk,) = Dataset(replace(away, tod=away.tod * away.valid)).uncut().chunks
+        (chunk,) = Dataset(away).uncut().chunks
         if not self._given.cleans:
             return fit_noise(away.tod, away.valid, away.acquisition), ()
         nothing = np.zeros(chunk.tod_shape, np.float32)

@@ -20,7 +20,7 @@ from qubicml.raw.lags import lag_between, lag_from_sweeps
 from qubicml.raw.recording import Recording
 from qubicml.raw.wiring import BLIND, DETECTORS, WIRING
 from qubicml.settings import SourceSettings, TruthSettings
-from qubicml.sources.fit import MOTIONS, Residuals, SourceFit, SourceModel, fit_source
+from qubicml.sources.fit import MOTIONS, Residuals, SourceFit, SourceModel, away_from, fit_source
 from qubicml.sources.modulation import with_modulation
 from qubicml.sources.search import search
 
@@ -273,17 +273,19 @@ class _Calibrating:
         weigh = residuals.weights(residuals.even_noise)
         model = fit_source(model, residuals.tod, weigh, free, FIRST_STEPS).model
         model = with_modulation(model, residuals)
-        residuals = Residuals(observation, model.timelines())
+        residuals = Residuals(observation, signal := model.timelines())
+        coupled = couplings(Residuals(away_from(signal, observation), signal))
         bands, orders = _left_open(self.model)
         truths = [TruthSettings(sub_bands=count, kmax=orders[-1]) for count in bands]
-        model = self._best_model(model, residuals, truths, couplings(residuals), None)
+        model = self._best_model(model, residuals, truths, coupled, None)
         for number in range(ROUNDS):
             model = with_modulation(model, residuals)
             signal = replace(model, gains=np.ones(DETECTORS)).timelines()
             residuals = Residuals(observation, model.gains[:, None] * signal)
-            weigh, coupled = residuals.weights(), couplings(residuals)
-            # Until the source is well placed, its gains would take in that error.
-            seen = from_source(residuals, signal, model.gains, weigh) if number else None
+            weigh, seen = residuals.weights(), None
+            if number:  # until the source is well placed, that error would pass into the gains
+                coupled = couplings(residuals)
+                seen = from_source(residuals, signal, model.gains, weigh)
             if number == 1:  # only now is the fit good enough for the faint peaks to show
                 truths = [TruthSettings(sub_bands=self.truth.sub_bands, kmax=x) for x in orders]
                 model = self._best_model(model, residuals, truths, coupled, seen)

@@ -31,6 +31,8 @@ MOTIONS = ("longitude", "latitude", "azimuth", "elevation", "pitch")
 PRIOR, STEP = 1.0, 1e-3
 IN_TIME, IN_AZIMUTH = 2, 4  # the polynomials that each detector is allowed
 SPECTRAL_DEGREE = 2
+QUIETEST = 0.4  # detector's white level, over the typical one's
+MOST_NEAR = 0.15  # share of the samples, which are those that see most of the source
 LEAST_SIGNIFICANCE = 30  # below which a map of pixels holds the source well enough
 MOST_STEPS, GAINS_DAMPING = 12, 1.1
 LONGEST_STRIDE, SETTLED = 0.7, 2e-3  # of a step, in a peak's σ
@@ -191,6 +193,14 @@ def rows_of(observation: Observation) -> tuple[NDArray, NDArray]:
     return tod, np.ones(tod.shape, bool) if valid is None else valid.reshape(tod.shape)
 
 
+def away_from(signal: NDArray, observation: Observation, least: float = 0.0) -> Observation:
+    """With the samples flagged that see most of the `signal`, if that is above the `least`."""
+    size = np.abs(signal).reshape(observation.tod.shape)
+    valid = size <= max(least, np.quantile(size, 1 - MOST_NEAR))
+    valid &= rows_of(observation)[1].reshape(size.shape)
+    return replace(observation, tod=observation.tod * valid, valid=valid)
+
+
 class Residuals:
     """Timelines as (row, sample), and the weights for what a `signal` leaves of them."""
 
@@ -206,7 +216,9 @@ class Residuals:
         #: What the signal and each detector's polynomials leave.
         self.rest = self.weights(white)(level) * np.float32(size**2)
         self.tod = self.rest + signal * self.valid
-        self.noise = fit_noise(self.rest.reshape(shape), self.valid.reshape(shape), acquisition)
+        noise = fit_noise(self.rest.reshape(shape), self.valid.reshape(shape), acquisition)
+        # What is left of a source can pass for all of a detector's noise, white level included.
+        self.noise = noise.with_white_level(noise.sigma.clip(QUIETEST * np.median(noise.sigma)))
 
     @property
     def even_noise(self) -> NoiseModel:
