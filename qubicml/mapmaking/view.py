@@ -98,7 +98,7 @@ class View:
         if not self._given.cleans:
             return fit_noise(away.tod, away.valid, away.acquisition), ()
         nothing = np.zeros(chunk.tod_shape, np.float32)
-        found = ChunkCleaning(chunk, Signals(nothing, nothing, None), None, 1.0, Stage.FINAL)
+        found = ChunkCleaning(chunk, Signals(nothing, nothing, None), None, 1.0, Stage.FINAL, 0.0)
         for scan in found.repairs:
             scan.cuts["file"] = len(self._binned) - 1
         own = (replace(x, noise=None) if x.noise == found.noise else x for x in found.repairs)
