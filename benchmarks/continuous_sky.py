@@ -110,7 +110,7 @@ def main(
         print(f"{case}, nside {size}: {chosen.describe()}", flush=True)
         truth = qubicml.pixel_averages(made["sky"], size)
         apart(report, "continuous", chosen.settings, tod, truth)
-        for kind in spectrum:
+        for kind in filter(None, spectrum):
             pixels = chosen.settings.replace(
                 instrument={"spectrum": kind},
                 sky={"continuous": False, "grid_nside": None, "model_error": 0},

@@ -1,6 +1,5 @@
 """The cheapest model of a real sky whose error is well under the noise."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +15,9 @@ from qubicml.instrument.model import detail_nside
 from qubicml.instrument.sky_model import ELL, sky_power
 from qubicml.settings import MAX_NSIDE, InstrumentSettings, Settings
 
-# The sub-bands and the peaks may each leave an error of this share of the noise's RMS. The grid
-# and the detail, whose errors are dear to lower, may leave more.
-NOISE_SHARE, GRID_SHARE, DETAIL_SHARE = 0.35, 0.5, 0.5
+# The errors that the sub-bands, the peaks, the grid and the detail may each leave, as shares of the
+# noise's RMS. That of the sub-bands is about twice as large in a map as the plane waves show.
+BAND_SHARE, PEAK_SHARE, GRID_SHARE, DETAIL_SHARE = 0.25, 0.35, 0.5, 0.55
 # Pixels hold the sky up to this many times their nside in ℓ. The side peaks fold some of the rest
 # into the maps. The factor for that is measured on noiseless timelines of a finer sky.
 HELD_ELL, ALIASING = 2.2, 0.3
@@ -94,11 +93,13 @@ def model_for_real_sky(acquisition: Acquisition, most_orders: int = MOST_ORDERS)
         peaks = [{"kmax": kmax, "peak_fraction": share} for kmax, share in options]
 
     probe = _Probe(acquisition, settings)
-    for choices, others in (counts, {}), (peaks, counts[len(counts) // 2]):
+    two_orders = {"kmax": min(most_orders, 2)} if len(peaks) > 1 else {}
+    middle = counts[len(counts) // 2]
+    for choices, others, share in (counts, two_orders, BAND_SHARE), (peaks, middle, PEAK_SHARE):
         if len(choices) > 1:
             error_of = partial(probe.model_error, probe.readings(others | choices[-1]))
-            best = _first_within([others | x for x in choices[:-1]], error_of)
-            settings = settings.replace(instrument={x: best[x] for x in choices[0]})
+            best = next((x for x in choices[:-2] if error_of(others | x) <= share), choices[-2])
+            settings = settings.replace(instrument=best)
     settings = settings.with_open_slopes()
     if pixels_are_open(settings):
         # This serves what "bilinear" asks for, with no smoothing of its own and at far less cost.
@@ -161,10 +162,6 @@ def model_for_truth(acquisition: Acquisition) -> Acquisition:
         return model
     settings = made_of_pixels(settings, nside)
     return model_for_real_sky(acquisition.with_settings(settings), truth.kmax or MOST_ORDERS)
-
-
-def _first_within(options: Sequence, error: Callable[[Any], float]) -> Any:
-    return next((x for x in options[:-1] if error(x) <= NOISE_SHARE), options[-1])
 
 
 class _Probe:
