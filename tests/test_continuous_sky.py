@@ -288,3 +288,12 @@ def test_a_masked_sky_keeps_its_mask():
     sky = np.ma.masked_array(np.ones((3, 12 * 32**2)), np.zeros((3, 12 * 32**2), bool))
     sky[:, 5] = np.ma.masked
     assert np.flatnonzero(np.isnan(sub_band_skies(make_acquisition(), sky)[0, 0])) == [5]
+
+
+@pytest.mark.slow
+def test_a_shift_is_named_under_the_real_instruments_model(observation):
+    finer = {"sub_bands": 6, "kmax": 2}
+    model = observation.acquisition
+    model = model.with_settings(model.settings.replace(instrument=finer))
+    shifted = qubicml.Observation(model, np.roll(observation.tod, 1, -1), noise=observation.noise)
+    assert qubicml.diagnose(shifted).cause == "shift in time"

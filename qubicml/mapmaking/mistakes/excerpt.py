@@ -13,6 +13,7 @@ from inverses.unmixing import UnbiasedUnmixing
 from qubicml.data.chunk import Chunk, Geometry, Samples
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import Member
+from qubicml.data.model_choice import with_band
 from qubicml.data.observation import Observation, survey_samples
 from qubicml.data.spans import Span
 from qubicml.instrument.acquisition import Acquisition
@@ -27,6 +28,7 @@ MOST_BLOCKS, SHORTEST_BLOCK = 16, 20
 # The first samples of a block, for this many time constants, only warm up the bolometers.
 WARM_UP = 15
 TRIAL_PASSES = 40
+QUICK_SUB_BANDS = 4  # in each band
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class Excerpt:
     @cached_property
     def acquisition(self) -> Acquisition:
         parts = [self.member.acquisition(int(x), int(x) + self.length) for x in self.starts]
-        return parts[0].with_pointing(Pointing.joined([part.pointing for part in parts]))
+        return _quick(parts[0].with_pointing(Pointing.joined([part.pointing for part in parts])))
 
     def observation(self, shift: int = 0) -> Observation:
         """With the timelines of `shift` samples later."""
@@ -84,6 +86,19 @@ class Excerpt:
         _, low, high = survey_samples(tod, ~valid)
         valid = valid & (low < high) & (np.arange(len(self.rows)) % self.length >= self.warm_up)
         return Observation(self.acquisition, tod, None if valid.all() else valid, self.member.noise)
+
+
+def _quick(model: Acquisition) -> Acquisition:
+    """A continuous model without the refinements that cost most, and that any mistake outweighs."""
+    settings, instrument = model.settings, model.instrument
+    if not settings.sky.continuous or instrument.hardware.peaks or settings.constants:
+        return model
+    chosen = settings.instrument
+    if chosen.sub_bands > QUICK_SUB_BANDS * len(chosen.bands_ghz):
+        settings = with_band(settings, QUICK_SUB_BANDS)
+    grid = min(instrument.grid_nside, 2 * instrument.detail_nside)
+    fewer = {"kmax": min(chosen.kmax, 1), "peak_fraction": 1}
+    return model.with_settings(settings.replace(instrument=fewer, sky={"grid_nside": grid}))
 
 
 class Trial:
