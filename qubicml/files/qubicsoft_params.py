@@ -3,6 +3,7 @@
 A key is named by its path, as in `QUBIC.NOISE.ndet`. docs/qubicsoft.md says what each one does.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -127,7 +128,9 @@ def _flattened(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value
+            # YAML reads 1e-17, which has no point, as text.
+            number = isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", value)
+            yield f"{prefix}{key}", _as_number(f"{prefix}{key}", value) if number else value
 
 
 def _as_switch(key: str, value: Any) -> bool:
@@ -137,7 +140,6 @@ def _as_switch(key: str, value: Any) -> bool:
 
 
 def _as_number(key: str, value: Any) -> float:
-    """YAML reads 1e-17, which has no point, as text."""
     try:
         return float(str(value))
     except ValueError:
