@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from qubicml.data.noise import NoiseModel
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.beams import FWHM_PER_SIGMA
+from qubicml.instrument.bright_source import sub_band_responses
 from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.model import detail_nside
 from qubicml.instrument.sky_model import ELL, sky_power
@@ -198,17 +198,7 @@ class _Probe:
     def by_peak(self, changes: dict[str, Any]) -> tuple[NDArray, NDArray]:
         """Responses in W as (sub-band, plane, detector, peak), and the waves under each peak."""
         model = Acquisition(self.settings.replace(instrument=changes), self.pointing, self.hardware)
-        instrument, space = model.instrument, model.sub_band_space
-        count = len(instrument.frequencies)
-        uniform = torch.zeros(count, count, *space.shape[-2:]).double()
-        uniform[range(count), range(count), 0] = 1
-        # The plain chain, since a kernel would be compiled for each number of peaks.
-        gains = (
-            model.operator()["U":"B"]
-            .plain()(uniform.reshape(count, *space.shape))
-            .numpy(force=True)
-        )
-        gains = gains.reshape(count, *model.tod_shape)
+        instrument, gains = model.instrument, sub_band_responses(model)[..., None]
         peaks = instrument.peaks
         theta, phi, weight = peaks.theta, peaks.phi, peaks.weight
         phases = ((theta * np.exp(-1j * phi))[..., None] * self.waves).real

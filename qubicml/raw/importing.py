@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qubicml.data.hdf5 import CHUNK, flags_in, write_arrays
-from qubicml.data.model_choice import model_for_real_sky
+from qubicml.data.model_choice import model_for_real_sky, with_band
 from qubicml.data.observation_file import creating_observation
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
@@ -137,13 +137,12 @@ def _model_of_maps(
     settings = settings.replace(sky=sky, raw={"scale": scale})
     if not seen:
         return model_for_real_sky(Acquisition(settings, pointing, hardware))
-    truth, instrument = seen.truth, dict[str, Any]()
-    if truth.sub_bands and not settings.truth.sub_bands:
-        instrument |= {"type": "MB", "sub_bands": FEW_SUB_BANDS}
-    if (truth.kmax or 0) > 1 and settings.truth.kmax is None:
-        instrument |= FEW_PEAKS
+    if seen.truth.sub_bands and not settings.truth.sub_bands:
+        settings = with_band(settings, FEW_SUB_BANDS)
+    if (seen.truth.kmax or 0) > 1 and settings.truth.kmax is None:
+        settings = settings.replace(instrument=FEW_PEAKS)
     source = {"body": settings.source.body or "moon"}
-    settings = settings.replace(instrument=instrument, truth=dict(truth), source=source)
+    settings = settings.replace(truth=dict(seen.truth), source=source)
     return Acquisition(settings, pointing, hardware)
 
 

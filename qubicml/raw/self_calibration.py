@@ -105,11 +105,8 @@ class _Calibrating:
     """A coarse look sets the ASICs on the mount's clock, and a fit then refines that."""
 
     def __init__(self, recording: Recording, model: Acquisition) -> None:
-        self.raw, self.readouts, count = (
-            model.settings.raw,
-            recording.readouts,
-            len(recording.readouts),
-        )
+        self.raw, self.readouts = model.settings.raw, recording.readouts
+        count = len(self.readouts)
         self.groups, watts = np.zeros(DETECTORS, int), np.zeros(DETECTORS)
         for number, readout in enumerate(self.readouts):
             wired = readout.detectors[readout.detectors != BLIND]
