@@ -97,16 +97,17 @@ def draws(count):
 
 
 def faint(count):
-    """QUBIC alone, with dust that is far below the noise of each pixel."""
-    acquisition = dual_band(32, 300, 4, every=16, years=0.01, peak_gaussian=False)
+    """QUBIC alone, with dust maps that are noisy in each pixel."""
+    acquisition = dual_band(32, 300, 4, every=16, years=0.3, peak_gaussian=False)
     rows = {"marginalised": [], "profiled": []}
     for seed in range(100, 100 + count):
         sky = components(32, seed)
-        observation = simulate(acquisition, sky, (143,), seed)
+        observation = simulate(acquisition, sky, (), seed)
         for maps, own in rows.items():
             result = qubicml.separate(observation, fit="beta_dust", maps=maps)
             beta = result.fitted["beta_dust"]
             own.append((beta.value - BETA, beta.error, mean_squares(result, sky)))
+            print(f"{maps}: {beta}; {result.solution}, in {len(beta.trail) - 1} steps", flush=True)
     for name, own in rows.items():
         report(name, own)
 
