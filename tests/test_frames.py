@@ -193,7 +193,7 @@ def test_a_modulated_source_is_fitted_at_its_true_frequency():
 
 @pytest.mark.slow
 def test_without_a_source_the_air_the_ground_and_the_glitches_calibrate(tmp_path):
-    truth = moon_scan(tmp_path, 4, rate=40, seconds=600, moon_k=1e-9)
+    truth = moon_scan(tmp_path, 4, rate=40.37, seconds=600, moon_k=1e-9)
     stated = qubicml.Settings(instrument={"type": "single", "kmax": 1}, sky={"continuous": False})
     found = qubicml.import_raw(tmp_path / "obs.h5", tmp_path, stated)[1][0].calibration
     errors, good = found.lag_s - truth["lag_s"], truth["state"] == "good"
@@ -205,7 +205,7 @@ def test_without_a_source_the_air_the_ground_and_the_glitches_calibrate(tmp_path
 
 @pytest.mark.slow
 def test_two_commands_go_from_a_folder_to_the_moon(run, tmp_path):
-    truth = moon_scan("moon", 3, rate=60, seconds=330, mount="laboratory")
+    truth = moon_scan("moon", 3, rate=60.37, seconds=330, mount="laboratory")
     (tmp_path / "td.toml").write_text(
         "source = {body = 'moon', temperature_k = 220}\nsky.nside = 128"
     )
