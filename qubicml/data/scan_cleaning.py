@@ -34,6 +34,7 @@ FITTING = 1.1  # the most that a good map leaves of the typical detector, over i
 # A guard is narrowed to this many times the misfit that it covers, if it is so many σ in so many
 # samples.
 GUARD_MARGIN, STRONG_GUARD, LEAST_GUARDED = 60.0, 100.0, 200
+SOUND_ROWS = 0.8  # the share of the rows, those that fit best, by which that misfit is judged
 JUMP_WINDOWS = 4 ** np.arange(1, 9)
 
 
@@ -92,17 +93,27 @@ class ScanSearch:
         self.valid[list(broken)], self.grams[list(broken)] = False, 0
 
     def _search(
-        self, valid: NDArray, frozen: list[Event], guard: NDArray | None, widest: bool = True
+        self,
+        valid: NDArray,
+        frozen: list[Event],
+        guard: NDArray | None,
+        wide: NDArray | None = None,
     ) -> NDArray:
         """Events hide under a steep baseline and spoil its fit, so the two are found in turns.
 
-        Returns what no template and no event explains. The `widest` guard may yet be narrowed.
+        Returns what no template and no event explains. A guard may be narrowed once, and the
+        `wide` one then still holds for jumps: a false one would take the sky's own step out.
         """
         usable, smooth, counts = _without(valid, frozen), self.residual, [0]
         self.window, unsure = len(self.basis), np.zeros(valid.shape, bool)
         sigma = self._threshold(smooth, usable)
         for number in range(SEARCHES):
-            self.events = frozen + sudden_events(smooth, usable, sigma, guard)
+            events = sudden_events(smooth, usable, sigma, guard)
+            if wide is not None:
+                surer = sudden_events(smooth, usable, sigma, wide)
+                events = [x for x in events if x.cause is not Cause.JUMP]
+                events += [x for x in surer if x.cause is Cause.JUMP]
+            self.events = frozen + events
             self.valid = _without(valid, self.events) & ~unsure
             self.grams = gram_matrices(self.basis, self.valid)
             rest, self._amplitudes, _ = self.fit(self.most)
@@ -111,10 +122,10 @@ class ScanSearch:
             counts.append(len(self.events) - len(frozen))
             earlier, sigma = sigma, self._threshold(rest, self.valid)
             steady = counts[-1] == counts[-2] and (sigma >= 0.7 * earlier).all()
-            if guard is not None and widest and not number:
+            if guard is not None and wide is None and not number:
                 narrow = _narrowed(guard, rest, self.valid, sigma)
                 if narrow is not guard:
-                    return self._search(valid, frozen, narrow, widest=False)
+                    return self._search(valid, frozen, narrow, guard)
             if guard is not None:
                 # What may be the sky's is not cut, but it must not sway the fits either.
                 size = np.abs(rest)
@@ -295,8 +306,12 @@ def _narrowed(guard: NDArray, rest: NDArray, valid: NDArray, sigma: NDArray) -> 
     strong = valid & (guard > STRONG_GUARD * sigma[:, None])
     if np.count_nonzero(strong) < LEAST_GUARDED:
         return guard
-    misfit = (np.abs(rest[strong]) - 3 * sigma[strong.nonzero()[0]]) / guard[strong]
-    factor = GUARD_MARGIN * np.quantile(misfit, 0.98)
+    rows = strong.nonzero()[0]
+    misfit = (np.abs(rest[strong]) - 3 * sigma[rows]) / guard[strong]
+    # A source's misfit is in all the rows that see it. A broken detector's, or a jump's, is in one.
+    by_row = np.bincount(rows, misfit.clip(0)) / np.bincount(rows).clip(1)
+    sound = by_row[rows] <= np.quantile(by_row[np.unique(rows)], SOUND_ROWS)
+    factor = GUARD_MARGIN * np.quantile(misfit[sound], 0.98)
     if factor >= 1:
         return guard
     return np.minimum(guard, np.maximum(factor * guard, THRESHOLD * sigma[:, None]), dtype="f4")
