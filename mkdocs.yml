@@ -27,6 +27,7 @@ nav:
   - Components and the CMB:
       - components.md
       - pipeline.md
+      - spectra.md
       - cleaner.md
   - Operators and solvers:
       - operators.md

@@ -398,6 +398,8 @@ def _free_by_name(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError('must be a number, "free" or a table, and not true or false')
     value = {} if value == "free" else value
+    if isinstance(value, dict) and (unknown := value.keys() - Free.model_fields.keys()):
+        raise ValueError(f"takes mean, sigma, low and high, and not {min(unknown)!r}")
     return Free.model_validate(value) if isinstance(value, dict) else value
 
 

@@ -295,6 +295,7 @@ def test_a_run_refuses_before_it_computes(settings, tmp_path):
 
 def test_init_writes_the_demonstration_once(tmp_path):
     command(qubicml.cli.app, "init", "-o", tmp_path / "s.toml")
-    assert qubicml.read_settings(tmp_path / "s.toml").instrument.maps == 4
+    settings = qubicml.read_settings(tmp_path / "s.toml")
+    assert settings.truth.sub_bands > settings.instrument.sub_bands and settings.sky.continuous
     with pytest.raises(qubicml.InputError, match="exists"):
         command(qubicml.cli.app, "init", "-o", tmp_path / "s.toml")

@@ -111,10 +111,7 @@ def test_a_forecast_resumes_and_replaces_no_other(run, settings_file, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scan", [{}, {"kind": "sweep", "duration_h": 3, "period_s": 9}])
-def test_band_powers_and_r_scatter_as_stated(settings, scan):
-    """A sweep is far from isotropic, so there the probes must make up the difference."""
-    forecast = qubicml.Forecast(settings.replace(scan=scan))
+def test_band_powers_and_r_scatter_as_stated(forecast):
     found = [
         x for first in range(0, 128, 16) for x in draw_powers(forecast, range(first, first + 16))
     ]

@@ -99,6 +99,14 @@ def test_a_run():
     assert analysis.tensor_ratio(powers).value == pytest.approx(r["value"], abs=r["sigma"] / 10)
 
 
+def test_band_powers():
+    powers, cmb = qubicml.load_spectra(STORED / "spectra_v1.safetensors")
+    r = qubicml.Likelihood(powers, {"dust_amplitude": 0, "dust_slope": 0, "dust_index": 0}).fit().r
+    assert r == pytest.approx((0.918, 0.174), abs=2e-3)
+    ee = cmb["EE"]
+    assert (np.abs(ee.value - ee.theory("EE")[0]) < 3 * ee.sigma).all()
+
+
 def test_a_newer_format_is_named(tmp_path):
     newer = shutil.copy(STORED / "observation_v1.h5", tmp_path)
     with h5py.File(newer, "a") as file:
