@@ -199,7 +199,7 @@ def test_without_a_source_the_air_the_ground_and_the_glitches_calibrate(tmp_path
     errors, good = found.lag_s - truth["lag_s"], truth["state"] == "good"
     assert found.source is None and (found.sign == truth["sign"]).all()
     assert np.ptp(errors) < 0.01 and abs(errors[0]) < min(4 * found.lag_error_s[0], 0.15)
-    assert np.std(np.log(found.gain / truth["gain"])[good]) < 0.02
+    assert np.std(np.log((found.gain / truth["gain"])[good])) < 0.02
     assert np.array_equal(found.dead, truth["state"] == "dead")
 
 
@@ -217,7 +217,7 @@ def test_two_commands_go_from_a_folder_to_the_moon(run, tmp_path):
     good = truth["state"] == "good"
     assert np.abs(found["lag_s"] - truth["lag_s"]).max() < 0.01
     assert (found["sign"] == truth["sign"]).all()
-    assert np.std(np.log(found["gain"] / truth["gain"])[good]) < 0.02
+    assert np.std(np.log((found["gain"] / truth["gain"])[good])) < 0.02
     assert all(np.array_equal(found[x], truth["state"] == x) for x in ("dead", "saturated"))
 
     status, text = run("reconstruct", "obs.h5", "--frame", "moon", "-o", "maps.fits")
