@@ -67,7 +67,7 @@ class InstrumentSettings(Section):
     frequency_ghz: float = 150
     bandwidth_ghz: Positive | None = None
     maps: Annotated[int, Field(ge=1)] = 1
-    sub_bands: Annotated[int, Field(ge=1, le=MAX_SUB_BANDS, default_factory=_fewest_sub_bands)]
+    sub_bands: int = Field(ge=1, le=MAX_SUB_BANDS, default_factory=_fewest_sub_bands)
     spectrum: Literal["linear", "flat", "free", "qubicsoft"] = "linear"
     kmax: Annotated[int, Field(ge=0, le=16)] = 1
     peak_fraction: Fraction = 1

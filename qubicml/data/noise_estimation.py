@@ -158,7 +158,7 @@ def _common_mode(values: NDArray, valid: NDArray, weight: NDArray) -> tuple[NDAr
     common = mode(np.ones_like(weight))
     # Each detector's own drifts blur the longest time scales, and its white noise the shortest.
     widths = 4 ** np.arange(1, max(int(np.log2(len(common) / LEAST_BLOCKS) / 2), 1) + 1)
-    tried = (_regress_changes(values, valid, common, width) for width in widths)
+    tried = (_regress_changes(values, valid, common, width) for width in widths.tolist())
     coupling, errors = min(tried, key=lambda pair: np.median(pair[1]))
     # Keep only as much of their scatter as their own errors do not explain.
     unequal = np.square(coupling - 1)

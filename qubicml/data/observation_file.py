@@ -108,7 +108,8 @@ class ObservationFile:
     def external(self) -> tuple[ExternalMap, ...]:
         with opening(self.path, "observation", VERSION) as file:
             bands = file.get("external", {})
-            return tuple(ExternalMap(**read_arrays(bands[str(n)])) for n in range(len(bands)))
+            stored: list[Any] = [read_arrays(bands[str(n)]) for n in range(len(bands))]
+            return tuple(ExternalMap(**arrays) for arrays in stored)
 
     def read(self, start: int, stop: int) -> tuple[NDArray, NDArray | None]:
         """The timelines and the flags of these samples."""

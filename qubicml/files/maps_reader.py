@@ -104,7 +104,7 @@ def _chi_squared(primary: Any) -> ChiSquared:
 
 
 def _cuts(file: fits.HDUList, headers: list[fits.Header], goodness: ChiSquared) -> Cuts:
-    rows = file["CUTS"].data if "CUTS" in file else np.zeros((0, len(CUT)))
+    rows = file["CUTS"].data if "CUTS" in file else np.zeros((0, len(CUT.descr)))
     table = unstructured_to_structured(rows, CUT)
     pairs = zip(goodness.samples, _numbered(file[0].header, "LEN"), strict=False)
     return Cuts(

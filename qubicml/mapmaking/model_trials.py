@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -105,9 +105,8 @@ def _simplified(settings: Settings, trials: "_Trials") -> tuple[Settings, int]:
 
 def _with_sky(settings: Settings, nside: int, grid: int) -> Settings:
     """With the unknowns of pixels at `nside`, interpolated to `grid` if that is finer."""
-    if grid == nside:
-        sky = {"continuous": False, "detail_nside": None, "grid_nside": None}
-    else:
+    sky: dict[str, Any] = {"continuous": False, "detail_nside": None, "grid_nside": None}
+    if grid > nside:
         sky = {
             "continuous": True,
             "projection": "nearest",
