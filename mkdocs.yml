@@ -13,10 +13,12 @@ nav:
       - tutorials/first-map.md
       - tutorials/own-operator.md
       - tutorials/campaign.md
+      - moon.md
       - tutorials/wmap.md
   - Maps:
       - map-making.md
       - datasets.md
+      - raw-data.md
       - real-skies.md
       - detectors.md
       - diagnosis.md
@@ -26,6 +28,7 @@ nav:
       - qubicsoft.md
   - Components and the CMB:
       - components.md
+      - spectra.md
       - pipeline.md
       - spectra.md
       - cleaner.md

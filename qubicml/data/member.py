@@ -45,9 +45,9 @@ class Member:
     repairs: tuple[ScanRepair, ...] | None = None
 
     @classmethod
-    def of(cls, source: "Source | Member", name: str) -> Self:
+    def of(cls, source: "Source | Member", name: str) -> "Member":
         """`name` is for an observation in memory. A file goes by its path."""
-        if isinstance(source, cls):
+        if isinstance(source, Member):
             return source
         if isinstance(source, Observation):
             tod, valid, shape = source.tod, source.valid, source.acquisition.tod_shape

@@ -21,6 +21,7 @@ def write_peaks(path: str | PathLike, beams: BeamMaps, overwrite: bool = False) 
 
 
 def write_beam_maps(path: str | PathLike, beams: BeamMaps, overwrite: bool = False) -> None:
+    """Each detector's map of its own beam, and its fitted peaks, as FITS."""
     arrays = {"GRID": beams.grid, "CHANGES": beams.changes, "ERRORS": beams.errors}
     images = [fits.ImageHDU(values, name=name) for name, values in arrays.items()]
     write_tables(path, images, overwrite, beams.maps, FORMAT="qubicml beam maps", FORMVER=VERSION)

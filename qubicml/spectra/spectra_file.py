@@ -29,6 +29,7 @@ def save_spectra(path: str | PathLike, spectra: Spectra, overwrite: bool = False
 
 
 def load_spectra(path: str | PathLike) -> Spectra:
+    """A run's band powers between its fields, and the CMB's six spectra in µK²."""
     with reading(path, "band powers"):
         arrays: Any = {key: x.numpy() for key, x in read_tensors(path, FORMAT)[0].items()}
         groups: Any = {name: under(name, arrays) for name in ("fields", "powers", *SIX_SPECTRA)}
