@@ -22,6 +22,9 @@ JUDGED_MARGIN = 3
 # to measure by how much.
 LEAST_PASSES = 3
 LEAST_AMPLIFICATION = 1.5
+# Templates in the weights leave some smooth modes weak. Their error is large on the map while it
+# is small in eᵀAe, so only this share of that is allowed.
+TEMPLATE_CAUTION = 0.1
 # A smooth slope in frequency is nearly degenerate with its map, so its error weighs little in eᵀAe.
 # Such a solve goes on to this many times the passes. A lower bound on eᵀAe would instead wait for
 # the outskirts, whose residual falls far more slowly than the patch's error.
@@ -152,4 +155,5 @@ class Monitor:
         # Each further map on a focal plane adds smooth modes whose errors eᵀAe weighs too little.
         neighbours = max(len(equations.patch) // equations.groups - 1, 1)
         allowed = self.stopping.noise_share * int(equations.patch.sum()) / neighbours
+        allowed *= TEMPLATE_CAUTION if equations.has_templates else 1
         return allowed * min(chi_squared / freedom, 1.0)
