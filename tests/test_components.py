@@ -108,7 +108,7 @@ def test_the_command_on_qubicsofts_file(run, shared):
     assert status == 0 and "beta_dust: 1.54" in output
     assert abs(header["BETA_D"] - 1.54) < 3 * header["BETA_D_E"] < 0.003
     assert (header["EXTNAME"], header["STATUS"], header["TEMP_D"]) == ("DUST", "converged", 20)
-    assert qubicml.read_maps("c.fits").chi_squared == pytest.approx([1, 1], abs=0.01)
+    assert qubicml.read_maps("c.fits").chi_squared.reduced == pytest.approx(1, abs=0.01)
 
 
 def test_a_wrong_index_is_reported(run, observation):
@@ -280,4 +280,5 @@ def test_a_stored_file():
     path = ROOT / "tests" / "stored" / "components_v1.fits.gz"
     stored, header = qubicml.read_maps(path), fits.getheader(path, 1)
     assert abs(header["BETA_D"] - BETA) < 3 * header["BETA_D_E"] < 0.01
-    assert np.nanstd((stored.sky - components()[:2]) / stored.sigma) == pytest.approx(1, abs=0.1)
+    pulls = ((stored.sky - components()[:2]) / stored.sigma)[stored.sky != qubicml.UNSEEN]
+    assert pulls.std() == pytest.approx(1, abs=0.1)
