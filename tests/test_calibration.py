@@ -175,6 +175,7 @@ class TestBlind:
         least, ours = (qubicml.rms_error(x.sky, sky, true.patch) for x in (true, fitted))
         assert (ours < 1.1 * least).all()
 
+    @pytest.mark.slow
     def test_pointing(self, bilinear):
         truth = {"focal_length": 0.302, "pointing_y": 0.002}
         assert_recovers(qubicml.calibrate(miscalibrated(bilinear, **truth)[0], truth), truth)
@@ -228,6 +229,7 @@ class TestDegeneracies:
         observed = miscalibrated(nominal, sky=random_sky(nominal) * [[1], [0], [0]])
         assert_undetermined(fit_to(observed, "plate_angle"), ["plate_angle"], "do not depend")
 
+    @pytest.mark.slow
     def test_gains_against_a_map_that_is_mostly_noise(self):
         observation, _ = miscalibrated(tiny(noise={"years": 3}), tau=0.013)
         fit = qubicml.calibrate(observation, "gain:detector")
@@ -277,6 +279,7 @@ class TestMapErrors:
         assert (errors.total[~solved] == qubicml.UNSEEN).all()
 
     @pytest.mark.parametrize("noise", [False, True])
+    @pytest.mark.slow
     def test_draws_have_the_stated_scatter(self, job, noise):
         fit, _, errors = job
         if noise:
@@ -286,6 +289,7 @@ class TestMapErrors:
         ratios = (draws / stated)[..., errors.maps.patch[0]]
         assert np.sqrt(np.mean(ratios**2)) == pytest.approx(1, abs=0.1)
 
+    @pytest.mark.slow
     def test_probes_estimate_the_exact_variance(self, slow_detectors):
         fit = fit_to(slow_detectors, "tau:detector")
         exact = qubicml.MapErrors(fit, slow_detectors[0])
@@ -319,6 +323,7 @@ class TestMapErrors:
         assert relative_error(ours[..., patch], expected[..., patch]) < 0.05
 
 
+@pytest.mark.slow
 def test_a_solve_led_astray_keeps_its_last_sound_map():
     """Pixels that a bilinear peak barely touches let float32's rounding grow without end."""
     acquisition = tiny(sky={"nside": 16, "projection": "bilinear"}, noise={"years": 3})

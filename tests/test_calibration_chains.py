@@ -87,6 +87,7 @@ def test_a_written_derivative_is_used_and_checked(nominal):
     assert qubicml.derivative_test(echo)["share"] > 1
 
 
+@pytest.mark.slow
 def test_the_example(capsys):
     names = runpy.run_path(EXAMPLE, run_name="__main__")
     assert_recovers(names["fit"], {"share": 0.05, "tau": 0.013})

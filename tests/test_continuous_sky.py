@@ -112,6 +112,7 @@ def test_every_route_gives_the_same_maps(maps, maker, observation, tmp_path):
 
 
 @pytest.mark.parametrize("blind", [False, True])
+@pytest.mark.slow
 def test_a_constant_is_fitted_on_a_continuous_sky(skies, blind):
     model = wide({"sub_bands": 6})
     tod = qubicml.observe(model.with_constants(tau=0.4), skies, seed=3).tod
@@ -145,6 +146,7 @@ def test_a_dusty_bands_slope_is_solved_for():
 
 
 @pytest.mark.parametrize("years", [0.1, 3000])
+@pytest.mark.slow
 def test_noise_is_estimated_under_a_slope_without_inventing_offsets(years):
     instrument = {"type": "MB", "sub_bands": 4}
     model = make_acquisition(instrument=instrument, sky={"nside": 16}, noise={"years": years})
@@ -207,6 +209,7 @@ def test_timelines_tell_the_model_that_made_them(skies, made_with, nside, found)
     assert (settings.instrument.type, settings.instrument.kmax, settings.sky.continuous) == found
 
 
+@pytest.mark.slow
 def test_noise_alone_leaves_the_real_instrument():
     stated = make_acquisition(8, instrument={"config": "FI", "peak_fwhm_deg": 2}, sky={"nside": 16})
     tod = np.random.default_rng(0).standard_normal(stated.tod_shape)

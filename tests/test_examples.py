@@ -69,6 +69,7 @@ def test_spectral_imaging(run, tmp_path):
         "cleaner",
     ],
 )
+@pytest.mark.slow
 def test_the_manuals_code(run, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
     (tmp_path / "page.py").write_text("\n".join(blocks))

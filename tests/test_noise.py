@@ -176,6 +176,7 @@ class TestEstimation:
             1, abs=0.02
         )
 
+    @pytest.mark.slow
     def test_estimated_weights_do_as_well_as_the_true_ones(self):
         acquisition = make_acquisition(
             scan={"pointings": 2000}, noise=RED | {"common_knee_hz": 0.3, "estimate": True}

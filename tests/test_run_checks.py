@@ -42,6 +42,7 @@ def with_gains(observation, scatter):
     return replace(observation, tod=observation.tod * gains)
 
 
+@pytest.mark.slow
 def test_large_errors_in_the_gains_are_named_and_leave_no_r(good, tmp_path):
     (tmp_path / "result.json").write_text("of an earlier run")
     with pytest.raises(qubicml.ConvergenceError, match="does not fit .* detectors' gains differ"):

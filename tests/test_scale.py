@@ -59,6 +59,7 @@ def test_many_observations_give_their_own_maps(small, small_network, tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_parts_give_the_same_timelines_and_maps(case, tmp_path):
     acquisition = make_acquisition(4, **CASES[case])
     sky, path = random_sky(acquisition), tmp_path / "obs.h5"

@@ -54,6 +54,7 @@ def test_seeds_are_local():
     assert torch.equal(before[1], torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_pysm_presets(pysm_templates):
     from astropy.utils import data
 
@@ -70,6 +71,7 @@ def test_pysm_presets(pysm_templates):
             qubicml.simulate_sky(8, foregrounds="x9")
 
 
+@pytest.mark.slow
 def test_the_cleaners_galaxy_is_pysms(pysm_templates):
     frequencies = np.array([22.8, 70, 353])
     expected = pysm_foregrounds(["d1", "s1", "f1", "a2"], 32, frequencies)[:, 0]
