@@ -11,6 +11,7 @@ from ducc0.healpix import Healpix_Base
 from typer.testing import CliRunner
 
 import qubicml
+from inverses.solvers.stopping import TEMPLATE_CAUTION
 from operators.noise.templates import ScanWeights, TemplateWeights
 from qubicml.cli import app
 from qubicml.data.baselines import Templates
@@ -275,7 +276,11 @@ def test_templates_do_not_slow_the_solve():
 
     def passes(weights):
         equations = qubicml.MapEquations(acquisition.operator(), weights)
-        return qubicml.ConjugateGradient(equations, qubicml.TwoLevel(equations)).solve(tod).passes
+        # To the same eᵀAe, of which the default stop allows less under templates.
+        share = 0.06 / (TEMPLATE_CAUTION if equations.has_templates else 1)
+        stopping = qubicml.Stopping(noise_share=share)
+        solver = qubicml.ConjugateGradient(equations, qubicml.TwoLevel(equations), stopping)
+        return solver.solve(tod).passes
 
     blind = TemplateWeights(acquisition.timeline_space, white.sigma, scans)
     assert passes(blind) < 1.5 * passes(white.weights(acquisition))
