@@ -310,8 +310,8 @@ def _narrowed(guard: NDArray, rest: NDArray, valid: NDArray, sigma: NDArray) -> 
     misfit = (np.abs(rest[strong]) - 3 * sigma[rows]) / guard[strong]
     # A source's misfit is in a few samples of every row that sees it. That of a broken detector or
     # of a jump is in many samples of one row, which can be told if the row has enough of them.
-    counts, by_row = np.bincount(rows), np.bincount(rows, misfit.clip(0))
-    by_row /= counts.clip(1)
+    counts = np.bincount(rows)
+    by_row = np.bincount(rows, misfit.clip(0)) / counts.clip(1)
     worst = by_row > np.quantile(by_row[counts > 0], SOUND_ROWS)
     sound = ~(worst & (counts >= LEAST_GUARDED))[rows]
     factor = GUARD_MARGIN * np.quantile(misfit[sound], 0.98)

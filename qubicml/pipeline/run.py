@@ -214,10 +214,10 @@ class Run:
     def solved(self) -> tuple[qubicml.MapMaker, qubicml.Maps]:
         """A resumed run solves again, since no file holds all the unknowns of the sky's model."""
         dataset = self.dataset
-        if self.chosen.outside_patch:
-            prior = prior_outside_patch(dataset, self.coarse_external)
-        else:
-            prior = own_prior(dataset)
+        outside = self.chosen.outside_patch
+        prior = (
+            prior_outside_patch(dataset, self.coarse_external) if outside else own_prior(dataset)
+        )
         maker = qubicml.MapMaker(dataset, prior=prior, solver=self.solver)
         maps = maker.reconstruct()
         return maker.that_made(maps), maps
@@ -340,7 +340,7 @@ class Run:
             and isinstance(getattr(self.settings.likelihood, f"{name}_index"), Free)
         ]
         external, path = self.coarse_external, self.folder / "components.fits"
-        options = {"fit": fit} | self.settings.sky_components
+        options: Any = {"fit": fit} | self.settings.sky_components
         found = qubicml.separate(maker.dataset, external=external, solver=self.solver, **options)
         self.ranks.on_leader(lambda: qubicml.write_components(path, found, overwrite=True))
         if found.failure:

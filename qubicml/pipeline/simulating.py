@@ -77,10 +77,10 @@ def simulate(settings: Settings, paths: Sequence[Path], memory_gib: float | None
     foregrounds = run.foregrounds and (run.pysm or True)
     sky = simulate_sky(fine, frequencies, run.r, foregrounds, seed, run.dust_index_scatter, widths)
     blurred = partial(_smooth_near, _near_scan(finer)) if fine > nside else _smooth_whole
-    widths = finer.instrument.peak_fwhm(finer.instrument.frequencies)
+    peaks = finer.instrument.peak_fwhm(finer.instrument.frequencies)
     seen = sky[: len(own)]
-    for stokes, fwhm in zip(seen, widths, strict=True):
-        stokes[:] = blurred(stokes, np.degrees(fwhm))
+    for one, fwhm in zip(seen, peaks, strict=True):
+        one[:] = blurred(one, np.degrees(fwhm))
     true = _miscalibrated(acquisition, [run.seed, DETECTORS])
     options: dict[str, Any] = {"memory_gib": memory_gib, "overwrite": True, "claimed": acquisition}
     observe_to_file(observation, true, seen, presmoothed=True, **options)

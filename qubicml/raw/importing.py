@@ -78,7 +78,7 @@ def import_raw(
     check_horizon(pointing.elevation, continuous=True, recorded=True)
     model = _model_of_maps(model, pointing, calibrations)
 
-    runs, done = [], 0
+    runs, done = list[Any](), 0
     with creating_observation(output, model, None, None, None, "f4", overwrite) as tod:
         flags = flags_in(tod.file, tod.shape)
         for part, start, stop in blocks:

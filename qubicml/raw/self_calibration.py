@@ -1,7 +1,7 @@
 """What a recording says of itself: its ASICs' lags and signs, its gains, and where it points."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -142,7 +142,7 @@ class _Calibrating:
             self.basis["gains"] = "from the common mode" + f" and {self.name}" * bool(fit)
 
         read = self.aligned.watts != 0
-        saturated = read & ~observation.valid[0].any(-1)
+        saturated = read & ~cast(NDArray, observation.valid)[0].any(-1)
         dead = read & ~saturated & gains.dead
         if not (works := read & ~saturated & ~dead).any():
             raise InputError(f"{self.aligned.recording.name}: every detector is dead or saturated")
@@ -296,8 +296,8 @@ class _Calibrating:
         lags = aligned.lags
         if self.raw.lag_s is None:
             lags, self.lag_error = aligned.lags_as_taken + model.lags, fit.errors[len(MOTIONS) :]
-        offsets = tuple(np.add(aligned.offsets, [model[x] for x in MOTIONS[2:]]).tolist())
-        self.aligned = replace(aligned, lags=lags, offsets=offsets)
+        moved = tuple(np.add(aligned.offsets, [model[x] for x in MOTIONS[2:]]).tolist())
+        self.aligned = replace(aligned, lags=lags, offsets=moved)
         return fit, gains
 
     def _with_gains(self, model: SourceModel, gains: Gains) -> SourceModel:

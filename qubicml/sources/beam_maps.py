@@ -86,7 +86,8 @@ def measure_beams(source: Source) -> BeamMaps:
     units = np.array([1, 180 / np.pi, 180 / np.pi])
     errors = prior * np.sqrt(covariance.diagonal(0, -2, -1))
     about = instrument.frequencies, peaks, instrument.grid_nside, changes * units, errors * units
-    return BeamMaps(*_maps(model, residuals), *about)
+    maps, grid = _maps(model, residuals)
+    return BeamMaps(maps, grid, *about)
 
 
 def _moved(directions: NDArray, changes: NDArray) -> NDArray:
@@ -119,7 +120,7 @@ def _normal_equations(
     weighted = [weigh(x).ravel()[places] * sizes for x in sums]
     weighted.append(weigh(residuals.tod - signal).ravel()[places])
     products = [[np.bincount(owners, x * w, heights.size) for w in weighted] for x in columns]
-    found = np.moveaxis(products, -1, 0).reshape(*heights.shape, 3, 4)
+    found = np.moveaxis(np.array(products), -1, 0).reshape(*heights.shape, 3, 4)
     sizes, axes = np.linalg.eigh(found[..., :3] + found[..., :3].swapaxes(-1, -2))
     return axes * sizes.clip(0)[..., None, :] / 2 @ axes.swapaxes(-1, -2), found[..., 3]
 

@@ -27,7 +27,7 @@ def bin_edges(response: Response, ell_min: int, width: int) -> NDArray:
 
 def pairs_of(fields: int) -> tuple[NDArray, NDArray]:
     """The distinct pairs among the fields' E and then their B."""
-    return np.triu_indices(2 * fields)  # type: ignore[return-value]
+    return np.triu_indices(2 * fields)
 
 
 def pairs_in(spectrum: str, fields: int) -> NDArray:

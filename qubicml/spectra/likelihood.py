@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import log_ndtr, ndtri_exp
 
 from qubicml.errors import InputError
-from qubicml.settings import Free, unknown_key, validate
+from qubicml.settings import Free, LikelihoodSettings, unknown_key, validate
 from qubicml.spectra.estimator import FieldPowers
 from qubicml.spectra.sky_spectra import BUILT_IN, bounds_of, starting_values
 
@@ -68,7 +68,7 @@ class Likelihood:
 
     def __init__(self, powers: FieldPowers, settings: Any = None) -> None:
         self.powers = powers
-        self.settings = validate({"likelihood": settings or {}}).likelihood
+        self.settings: LikelihoodSettings = validate({"likelihood": settings or {}}).likelihood
         self.start = starting_values(self.settings)
         stated = {name: getattr(self.settings, name) for name in BUILT_IN}
         free = {name: x for name, x in stated.items() if isinstance(x, Free)}
