@@ -104,7 +104,7 @@ def plot_comparison(truth: Any, estimates: Mapping[str, Any], patch: NDArray, na
     }
     signal = np.quantile(np.abs([sky[patch] for sky in truths.values()]), 0.995)
     limits = signal, signal, 3 * np.median(list(errors.values()))
-    figure = Figure(figsize=(10, 3 * len(estimates) + 0.9), layout="constrained")
+    figure = Figure(figsize=(10, 3.1 * len(estimates) + 1.2), layout="constrained")
     axes = figure.subplots(len(estimates), 3, squeeze=False)
     for row, (label, estimate) in zip(axes, estimates.items(), strict=True):
         titles = f"input {name}", f"reconstructed {name}", f"residual, RMS {errors[label]:.2f} µK"
