@@ -37,7 +37,7 @@ from qubicml.instrument.pointing import Pointing
 from qubicml.instrument.sky_model import sky_basis
 from qubicml.memory import Needs, available
 from qubicml.settings import Settings
-from qubicml.sky.emission import relative_emission
+from qubicml.sky.emission import DUST_INDEX, DUST_TEMPERATURE_K, relative_emission
 
 
 class Acquisition:
@@ -322,7 +322,8 @@ class Acquisition:
         # A slope is given the curvature of dust, which is most of it on the scales that matter.
         shares, step = self.sub_band_shares, 1e-3
         centres = shares @ frequencies
-        dust = relative_emission(np.r_[frequencies, centres, centres * (1 + step)], 150, 1.54, 20)
+        wanted = np.r_[frequencies, centres, centres * (1 + step)]
+        dust = relative_emission(wanted, 150, DUST_INDEX, DUST_TEMPERATURE_K)
         at_sub_bands, at_centres, above = np.split(
             dust[:, 0], len(frequencies) + np.r_[0, len(centres)]
         )

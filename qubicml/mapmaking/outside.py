@@ -17,9 +17,9 @@ from qubicml.instrument.bands import MapBand
 from qubicml.mapmaking.equations import map_equations
 from qubicml.mapmaking.map_maker import Sources
 from qubicml.mapmaking.prior import external_prior
-from qubicml.sky.emission import Component, emission
+from qubicml.sky.emission import DUST_INDEX, DUST_TEMPERATURE_K, Component, emission
 
-DUST = Component(1.0, 353, 1.54, temperature=20)
+DUST = Component(1.0, 353, DUST_INDEX, temperature=DUST_TEMPERATURE_K)
 LOWEST_GHZ = 90  # below which synchrotron is not faint beside the dust
 BEAM_SLACK = 1.05  # a beam may be wider than a map's by this factor
 NEGLIGIBLE_BEAM = 0.2  # of a pixel's side

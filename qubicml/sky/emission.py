@@ -12,6 +12,7 @@ from qubicml.units import to_cmb
 
 KELVIN_PER_GHZ = 1e9 * h / k
 CO_LINE_GHZ = 230.538  # J = 2 → 1
+DUST_INDEX, DUST_TEMPERATURE_K = 1.54, 20  # its mean law at high latitudes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from operators.core.harmonics import Harmonics
 from qubicml.errors import InputError
-from qubicml.sky.emission import relative_emission
+from qubicml.sky.emission import DUST_INDEX, DUST_TEMPERATURE_K, relative_emission
 from qubicml.sky.fields import gaussian_sky, power_law, unit_field
 
 FIELD_HEIGHT = np.sin(np.radians(58))  # |sin b| of QUBIC's field
@@ -71,8 +71,8 @@ class Foreground:
 # Polarised amplitudes and spectra are near those that BICEP/Keck and Planck find in this field.
 DUST = Foreground(
     pivot_ghz=353,
-    index=1.54,
-    temperature=20,
+    index=DUST_INDEX,
+    temperature=DUST_TEMPERATURE_K,
     mean=400,
     tt=400,
     ee=8.8,
