@@ -144,6 +144,9 @@ class ContinuousEquations(MapEquations):
         sums = values.reshape(modes, maps, -1, values.shape[-1]).sum(2)
         return sums[0] + sums[1:].sum(0) * min(JUDGED_DETAILS / max(modes - 1, 1), 1)
 
+    def by_group(self, values: Tensor) -> Tensor:
+        return values.reshape(len(self.basis.sigma), self.groups, -1).transpose(0, 1).flatten(1)
+
     @cached_property
     def data_blocks(self) -> Tensor:
         """Those of the maps, with the slopes marginalised."""

@@ -208,6 +208,10 @@ class MapEquations(NormalEquations):
         """A vector, added up over all the unknowns of each (map, pixel)."""
         return self.by_map(values).sum(1)
 
+    def by_group(self, values: Tensor) -> Tensor:
+        """A vector as (group, unknown)."""
+        return values.reshape(self.groups, -1)
+
     def diagonal_of(self, blocks: Tensor) -> Tensor:
         """As (map, stokes, pixel)."""
         return self.by_map(self.from_pixels(blocks.diagonal(dim1=-2, dim2=-1)))

@@ -144,6 +144,13 @@ class NormalEquations:
         product = self.sum(lambda term: term.product(self.part_for(term, values), chosen))
         return product if self.prior_weights is None else product + self.prior_weights * values
 
+    @property
+    def prior_pull(self) -> Tensor | float:
+        """Π m, the prior's part of b."""
+        if self.prior_weights is None or self.prior_mean is None:
+            return 0.0
+        return self.prior_weights * self.prior_mean
+
     def back_project(self, data: Data) -> RightSide:
         return back_project([self], data)[0]
 

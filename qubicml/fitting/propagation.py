@@ -105,9 +105,7 @@ class MapErrors:
         """On the pixels of `maps`, whichever map-maker solves for it."""
         ours, maker = self.network.equations, maker or self.network
         equations, preconditioner = maker.equations, maker.unmixing.preconditioner
-        projected = equations.back_project(timelines).projected
-        if equations.prior_weights is not None and equations.prior_mean is not None:
-            projected = projected - equations.prior_weights * equations.prior_mean  # it stays put
+        projected = equations.back_project(timelines).projected - equations.prior_pull
         sky, _ = solve_to_share(equations, preconditioner, projected, SOLVE_ERROR)
         sky = sky if equations is ours else ours.embedding.adjoint(equations.embedding(sky))
         return ours.by_map(sky).numpy()

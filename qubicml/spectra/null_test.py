@@ -1,15 +1,14 @@
 """What the timelines' residuals say of the noise in E and B: its level, and the null tests."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from qubicml.data.splits import SPLITS
 from qubicml.spectra.response import Response
+from qubicml.spectra.temperature_fit import Timelines
 
 # The power may exceed the noise's by this, for errors in the noise's model, and by so many σ.
 SLACK, SIGMAS = 0.2, 5
@@ -36,17 +35,17 @@ class NullTest(NamedTuple):
 
 @torch.no_grad()
 def measure_noise(
-    response: Response, residuals: Callable[[int], Tensor], generator: np.random.Generator
+    response: Response, residuals: Timelines, noise: Timelines, generator: np.random.Generator
 ) -> tuple[NDArray, dict[str, NullTest]]:
     """Each focal plane's noise over that of the weights, and EE and BB for each split.
 
-    Both compare the residuals e with a draw of the weights' noise. The level is the variance of
-    sᵀW e over short stretches, for the timelines s of a random polarised sky on the patch. A null
-    map is HᵀW e with one half of the data negated.
+    Both compare the residuals e with what the same fit leaves of a draw of the weights' `noise`.
+    The level is the variance of sᵀW e over short stretches, for the timelines s of a random
+    polarised sky on the patch. A null map is HᵀW e with one half of the data negated.
     """
     dataset, equations, harmonics = response.dataset, response.equations, response.harmonics
     splits = ["blocks", "time", "detector", *["file"] * (len(dataset) > 1)]
-    masks, noise = [SPLITS[name](dataset) for name in splits], response.noise(generator)
+    masks = [SPLITS[name](dataset) for name in splits]
     skies = (harmonics.synthesise(harmonics.white_alm(2, generator)) for _ in range(PROBES))
     depth = response.depth.sum(0) / response.depth.max()
     probes = [response.observed(np.tile(x * depth, (response.sub_bands, 1, 1))) for x in skies]

@@ -24,7 +24,7 @@ from qubicml.spectra.null_test import measure_noise
 from qubicml.spectra.response import Response
 from qubicml.spectra.set_up import SetUp
 from qubicml.spectra.sky_spectra import BUILT_IN, physical, starting_values
-from qubicml.spectra.temperature_fit import without_temperature
+from qubicml.spectra.temperature_fit import TemperatureFit
 from qubicml.spectra.wiener_maps import WienerMaps
 
 # The estimator is made again about its own fit, until that changes its weights by less than this.
@@ -81,14 +81,16 @@ class Polarisation:
         self._start = physical(starting_values(self.settings.likelihood))
         self._set_up = first = SetUp(response, self.settings.likelihood)
 
-        read, kept = without_temperature(maker, maps.solution.sky)
+        temperature = TemperatureFit(maker)
+        read, kept = temperature.data_less_fit(maps.solution.sky), temperature.signal_kept
         projected = response.back_project(read)
         skies, solver = [x.sky[None] for x in response.external], first.solver(self._start)
         found = solver.times(solver.spectra, solver(first.right_side(projected, skies)))
         fitted = response.synthesise(first.fields.mixing, first.modes.to_galactic(found))[0][0]
         seen, generator = response.observed(fitted), np.random.default_rng([chosen.seed, 1])
-        levels, self.null_tests = measure_noise(response, lambda n: read(n) - seen(n), generator)
-        self.noise_factors = levels / kept**2
+        residuals = (lambda n: read(n) - seen(n)), temperature.less_fit(response.noise(generator))
+        levels, self.null_tests = measure_noise(response, *residuals, generator)
+        self.noise_factors = levels * temperature.noise_kept / kept**2
         self._set_up = first.with_noise_factors(self.noise_factors)
         self._side = self._set_up.right_side(projected / response.by_sub_band(kept), skies)
 
