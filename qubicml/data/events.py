@@ -99,6 +99,24 @@ def sudden_events(
     return events
 
 
+def across_guard(events: list[Event], surer: list[Event], guarded: NDArray) -> list[Event]:
+    """With each jump that is not among the `surer` events widened to all its `guarded` stretch.
+
+    Its step is then measured on samples that no source reaches, so a false one takes nothing out.
+    """
+    sure = [x for x in surer if x.cause is Cause.JUMP]
+    known, widened = {(x.row, x.start) for x in sure}, set()
+    for row, start, stop, cause in events:
+        if cause is Cause.JUMP and (row, start) not in known:
+            clear, samples = np.flatnonzero(~guarded[row]), guarded.shape[-1]
+            start = min(clear[clear <= start].max(initial=-1) + 1, start)
+            stop = clear[clear >= stop].min(initial=samples)
+            widened.add(
+                Event(row, start, stop, cause if start > 0 and stop < samples else Cause.GLITCH)
+            )
+    return [x for x in events if x.cause is not Cause.JUMP] + sure + sorted(widened)
+
+
 def _level(values: NDArray) -> float:
     return sorted(values.tolist())[len(values) // 2]
 

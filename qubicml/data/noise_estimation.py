@@ -18,6 +18,8 @@ SLOPES = np.linspace(0.5, 3.5, 31)
 BINS = 32
 LEAST_SAMPLES = 32
 LEAST_BLOCKS = 16  # of samples, whose changes measure the coupling to the common mode
+# The couplings' mean size over their RMS. Below this, the mode is a few detectors' own noise.
+LEAST_SHARED = 0.5
 BRIDGE = 129  # samples in the local mean that fills a gap
 # A red part is kept if it raises 2 log L by this much, plus two for each amplitude that it frees.
 SIGNIFICANCE = 25
@@ -165,6 +167,8 @@ def _common_mode(values: NDArray, valid: NDArray, weight: NDArray) -> tuple[NDAr
     real = max(unequal.mean() - 2 * errors.mean(), 0)
     coupling = 1 + (coupling - 1) * real / (real + errors).clip(1e-30)
     coupling /= np.sqrt(np.mean(coupling**2)) or 1
+    if np.abs(coupling).mean() < LEAST_SHARED:
+        return np.ones_like(weight), common
     return coupling, mode(coupling)
 
 

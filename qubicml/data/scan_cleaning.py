@@ -14,6 +14,7 @@ from qubicml.data.events import (
     SCATTER_SAMPLES,
     THRESHOLD,
     Event,
+    across_guard,
     frozen_runs,
     medians,
     scatter,
@@ -102,7 +103,7 @@ class ScanSearch:
         """Events hide under a steep baseline and spoil its fit, so the two are found in turns.
 
         Returns what no template and no event explains. A guard may be narrowed once, and the
-        `wide` one then still holds for jumps: a false one would take the sky's own step out.
+        `wide` one then still bears on jumps.
         """
         usable, smooth, counts = _without(valid, frozen), self.residual, [0]
         self.window, unsure = len(self.basis), np.zeros(valid.shape, bool)
@@ -111,8 +112,7 @@ class ScanSearch:
             events = sudden_events(smooth, usable, sigma, guard)
             if wide is not None:
                 surer = sudden_events(smooth, usable, sigma, wide)
-                events = [x for x in events if x.cause is not Cause.JUMP]
-                events += [x for x in surer if x.cause is Cause.JUMP]
+                events = across_guard(events, surer, wide > THRESHOLD * sigma[:, None])
             self.events = frozen + events
             self.valid = _without(valid, self.events) & ~unsure
             self.grams = gram_matrices(self.basis, self.valid)

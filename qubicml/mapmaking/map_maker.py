@@ -350,7 +350,7 @@ class MapMaker:
         futile = (
             better.chi_squared.misfits and float(better.chi_squared) > float(maps.chi_squared) / 2
         )
-        return maps if futile else better
+        return maps if futile else better.with_zero_level_of(maps)
 
     def that_made(self, maps: Maps) -> "MapMaker":
         """This one, or if the `maps` of its dataset were cleaned, a twin with their weights."""

@@ -116,6 +116,21 @@ class Maps:
             return self
         return replace(self, solution=replace(self.solution, status=Status.MISFIT), mistake=mistake)
 
+    def with_zero_level_of(self, uncleaned: "Maps") -> Self:
+        """With the mean of I that the timelines gave as they came, in each map that their offsets
+        moved by less than the noise. Offsets so alike cannot hide a large common one.
+        """
+        if not np.array_equal(self.pixels, uncleaned.pixels):
+            return self
+        sky, lost = self.sky_seen.copy(), list(self.cuts.zero_level_lost)
+        for band in np.flatnonzero(lost):
+            inside = self.patch[band, self.pixels]
+            change = (uncleaned.sky_seen - sky)[band, 0, inside]
+            if change.var() < np.square(self.sigma[band, 0, self.pixels[inside]]).mean():
+                sky[band, 0] += change.mean()
+                lost[band] = False
+        return replace(self, sky_seen=sky, cuts=replace(self.cuts, zero_level_lost=tuple(lost)))
+
     def chi_squared_of(self, band: int) -> float:
         """The reduced χ² of the focal planes that one map came from."""
         groups = len(self.covariance_seen)
