@@ -229,7 +229,7 @@ def test_a_file_beyond_memory(observation, result, tmp_path):
 def test_a_continuous_sky():
     acquisition = dual_band(
         {"peak_gaussian": True, "peak_fwhm_deg": 3, "sub_bands": 6},
-        sky={"nside": 16, "continuous": True, "detail_nside": 32},
+        sky={"nside": 16, "continuous": True},
         truth={"nside": 128, "sub_bands": 12},
         scan={"pointings": 600, "seed": 1},
         noise={"years": 1e-4},

@@ -29,6 +29,9 @@ from operators.instrument.regrouping import Embedding
 DETAIL_WEIGHT = 0.8
 # Interpolation lends a pixel about this share of the weight of each one around it.
 LENT_WEIGHT = 0.015
+# Beyond the scan's edge, many pixels with next to no weight feed the same few samples. The
+# preconditioner gives each this share of the deepest one's, or it would overrate them a hundredfold.
+LEAST_WEIGHT = 5e-5
 # Timelines with no noise have unit weights. Against the prior they count as having this noise, in
 # µK through the brightest peak.
 NOISELESS_UK = 1.0
@@ -174,7 +177,8 @@ class ContinuousEquations(MapEquations):
             sides = torch.from_numpy(self.positions_of(around)).T
             lendable = self.lendable(blocks)
             lent = sum(lendable[:, x] * (x >= 0)[:, None, None] for x in sides)
-            blocks = blocks + LENT_WEIGHT * lent
+            deepest = lendable[range(self.groups), lendable[..., 0, 0].argmax(1)][:, None]
+            blocks = blocks + LENT_WEIGHT * lent + LEAST_WEIGHT * deepest
         placed = Embedding(basis.fields, pixels)
         weights = cast(Tensor, self.prior_weights)[: basis.sigma.shape[1]]
         prior = Prior(0.0, placed(weights.reshape(placed.input_space.shape)).rsqrt())

@@ -10,6 +10,9 @@ from qubicml.instrument.beams import FWHM_PER_SIGMA
 SKY_POWER = 2500  # the CMB's D_ℓ in I, roughly, in µK²
 # The modes that are left out may add this to χ² in each pixel.
 NEGLECTED = 0.005
+# Detail that the peaks have all but erased is sharpened for a finer channel by at most this. More
+# would give it weights that the preconditioner does not know of.
+SHARPEST_DETAIL = 3.0
 
 
 class Beams:
@@ -22,6 +25,7 @@ class Beams:
         peaks_deg, external_deg: the FWHM of each sub-band and of each external map.
         weights: of each channel in a pixel, which say how many modes are needed.
         strengths: those that are to be served.
+        sharpest: the most that a channel's b_ℓ may be over that of the components.
     """
 
     def __init__(
@@ -31,7 +35,9 @@ class Beams:
         weights: NDArray,
         nside: int,
         strengths: Sequence[float],
+        sharpest: float = np.inf,
     ) -> None:
+        self._sharpest = sharpest
         self.reference_deg = float(np.sqrt(np.square(peaks_deg).mean()))
         self._scaled = np.r_[np.square(peaks_deg), np.zeros(len(external_deg))]
         self._scaled -= self.reference_deg**2
@@ -50,7 +56,8 @@ class Beams:
         self.filters = filters / self._sizes[:, None]
 
     def _changes(self, strength: float) -> NDArray:
-        return np.expm1(-np.outer(self._fixed + strength * self._scaled, self._decay))
+        logs = -np.outer(self._fixed + strength * self._scaled, self._decay)
+        return np.expm1(np.minimum(logs, np.log(self._sharpest)))
 
     def shares(self, strength: float) -> NDArray:
         """(channel, 1 + mode): one for the components themselves, and the share of each filter."""

@@ -19,7 +19,7 @@ from inverses.solvers.solution import Callback
 from inverses.solvers.stopping import Stopping
 from operators.instrument.interpolation import children_of, with_neighbours
 from operators.instrument.mixing import Mixing
-from qubicml.components.beams import Beams
+from qubicml.components.beams import SHARPEST_DETAIL, Beams
 from qubicml.components.chains import component_chain, sub_band_chain
 from qubicml.components.external import on_pixels
 from qubicml.components.model import SkyComponents
@@ -104,6 +104,7 @@ class Separator:
             weights,
             self.fine.nside,
             [0, 0.5, 1] if strength is None else [strength],
+            SHARPEST_DETAIL if settings.sky.continuous else np.inf,
         )
         strength = 1.0 if strength is None and not len(beams.filters) else strength
         layout = len(instrument.sub_bands), settings.instrument.planes
@@ -177,13 +178,13 @@ class Separator:
 
     def examined(self, fitted: Fitted) -> tuple[ChiSquared, bool]:
         """The χ² of the timelines, and whether their residual is unlike noise."""
-        equations, evidence = fitted.equations, Evidence(1)
+        model_error = self.dataset.acquisition.settings.sky.model_error
+        equations, evidence = fitted.equations, Evidence(1, model_error)
         (channels, skies), dataset = equations.sub_bands(fitted.solution.sky), self.dataset
         ((found,),) = measure_chi_squared(
             dataset, [channels], [skies[None]], channels.data, evidence
         )
         # The unknowns are taken from each detector in proportion to its samples.
         left = max(1 - equations.unknowns.sum() / equations.valid_samples, 0)
-        model_error = dataset.acquisition.settings.sky.model_error
         found = replace(found, freedom=[x * left for x in found.samples], model_error=model_error)
         return found, evidence.suspects(dataset.ranks, [found])[0]

@@ -329,7 +329,8 @@ class MapMaker:
         """For datasets that it suits. One that shows faults is cleaned, and solved again."""
         options = method, callback, splits, around
         unsearched = [None in x.repairs and x.noisy and x.cleans for x in datasets]
-        evidence = Evidence(len(datasets)) if any(unsearched) else None
+        model_error = self.acquisition.settings.sky.model_error
+        evidence = Evidence(len(datasets), model_error) if any(unsearched) else None
         results = self._maps_as_they_are(datasets, *options, evidence)
         goodness = [maps.chi_squared for maps in results]
         suspects = evidence.suspects(self.dataset.ranks, goodness) if evidence else unsearched
