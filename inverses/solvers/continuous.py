@@ -30,8 +30,8 @@ DETAIL_WEIGHT = 0.8
 # Interpolation lends a pixel about this share of the weight of each one around it.
 LENT_WEIGHT = 0.015
 # Beyond the scan's edge, many pixels with next to no weight feed the same few samples. The
-# preconditioner gives each this share of the deepest one's, or it would overrate them a hundredfold.
-LEAST_WEIGHT = 5e-5
+# preconditioner would overrate them many times, so it gives each this share of the deepest one's.
+LEAST_WEIGHT = 1e-6
 # Timelines with no noise have unit weights. Against the prior they count as having this noise, in
 # µK through the brightest peak.
 NOISELESS_UK = 1.0

@@ -29,6 +29,10 @@ TEMPLATE_CAUTION = 0.1
 # Such a solve goes on to this many times the passes. A lower bound on eᵀAe would instead wait for
 # the outskirts, whose residual falls far more slowly than the patch's error.
 SLOPE_PASSES = 1.25
+# Those outskirts can also keep the estimate of eᵀAe high for good. So it ends too once its maps
+# have moved on the patch by under so many times the error allowed, while the passes grew by this
+# factor.
+SETTLED_ERRORS, SETTLING = 2.0, 1.4
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Monitor:
         self._initial: float | None = None
         self._last_pass: int | None = None
         self._sound = self.solution.sky
+        self._checked = 0, self.solution.sky
 
     def start(self, preconditioned: Tensor) -> None:
         """Take M b, to which residuals are referred.
@@ -110,10 +115,19 @@ class Monitor:
             if within_noise and self.power is not None and self._last_pass is None:
                 longer = SLOPE_PASSES if cast(MapEquations, self.equations).has_slopes else 1
                 self._last_pass = min(round(longer * solution.passes), self.stopping.max_passes)
-            if converged := solution.passes >= (self._last_pass or math.inf):
+            if converged := solution.passes >= (self._last_pass or math.inf) or self._settled(run):
                 solution.sky = run.solution.add(direction, alpha=length)
         solution.status = Status.CONVERGED if converged else Status.MAX_PASSES
         return converged or solution.passes >= self.stopping.max_passes
+
+    def _settled(self, run: Iteration) -> bool:
+        equations, (passes, earlier) = cast(MapEquations, self.equations), self._checked
+        waiting = self.solution.passes < max(SETTLING * passes, 2 * LEAST_PASSES)
+        if self.power is None or not equations.has_slopes or waiting:
+            return False
+        self._checked = self.solution.passes, run.solution
+        change = equations.by_map((run.solution - earlier).square() * equations.diagonal).sum(1)
+        return passes > 0 and change[equations.patch].sum() < SETTLED_ERRORS * self._allowed(run)
 
     def _last_step(self, run: Iteration, amplification: float) -> tuple[float, Tensor, float]:
         """The length and direction of a step that needs no pass, and the share of the error left.
