@@ -21,6 +21,7 @@ nav:
       - raw-data.md
       - real-skies.md
       - detectors.md
+      - atmosphere.md
       - diagnosis.md
       - spectral-imaging.md
       - calibration.md
@@ -30,7 +31,6 @@ nav:
       - components.md
       - spectra.md
       - pipeline.md
-      - spectra.md
       - cleaner.md
   - Operators and solvers:
       - operators.md

@@ -1,10 +1,22 @@
-"""Inverses of the bolometer, with its time constant τ as their parameter."""
+"""Inverses that share a physical parameter: the time constant τ, or the air's water vapour."""
 
 import torch
 from torch import Tensor, nn
 
 from inverses.base import Inverse, inverts
+from operators.instrument.airmass import Airmass
 from operators.instrument.bolometer import Bolometer, steps
+
+
+@inverts(Airmass)
+class AirmassInverse(Inverse):
+    """Tm⁻¹: × exp((τ_dry + κ w)/sin e), with the operator's own water vapour w."""
+
+    kind = "dynamic"
+    operator: Airmass
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values / self.operator.transmission().to(values.dtype)
 
 
 @inverts(Bolometer)

@@ -12,6 +12,7 @@ from inverses.solvers.chebyshev import Chebyshev, Polynomial
 from inverses.solvers.conjugate_gradient import with_gradient
 from inverses.solvers.continuous import preconditioner_of
 from inverses.solvers.covariance import PixelCovariance, pixel_covariance
+from inverses.solvers.large_scales import Boosted
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Data, RightSide
 from inverses.solvers.solution import Callback, ConvergenceError, Solution, Status
@@ -32,7 +33,8 @@ class Unmixing(nn.Module):
 
     @cached_property
     def preconditioner(self) -> Operator:
-        return preconditioner_of(self.equations)
+        plain = preconditioner_of(self.equations)
+        return Boosted(plain, self.equations) if self.equations.has_flow else plain
 
     @cached_property
     def covariance(self) -> PixelCovariance:

@@ -1,5 +1,7 @@
 from .algebra import (
     Adjoint as Adjoint,
+    Airmass as Airmass,
+    AirmassInverse as AirmassInverse,
     Aperture as Aperture,
     Atmosphere as Atmosphere,
     BandSum as BandSum,
@@ -124,6 +126,7 @@ from .fitting.result import (
     Fit as Fit,
     Standing as Standing,
 )
+from .fitting.sky_dip import SkyDip as SkyDip, fit_sky_dip as fit_sky_dip
 from .instrument.acquisition import Acquisition as Acquisition
 from .instrument.pointing import Pointing as Pointing
 from .interop.live import from_qubicsoft as from_qubicsoft

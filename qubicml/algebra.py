@@ -9,7 +9,7 @@ from inverses.analytic import (
     SpreadPseudoInverse,
 )
 from inverses.base import Inverse, inverts
-from inverses.dynamic import BolometerInverse, ContinuousBolometerInverse
+from inverses.dynamic import AirmassInverse, BolometerInverse, ContinuousBolometerInverse
 from inverses.filters import WienerFilter
 from inverses.fitting.chain import derivative_test
 from inverses.projection import ChebyshevInverse, MinimumErrorInverse
@@ -31,6 +31,7 @@ from operators.core.harmonics import Harmonics
 from operators.core.parameters import Constant
 from operators.core.sequential import Sequential
 from operators.core.spaces import ProductSpace, SkySpace, SpaceError, TimelineSpace
+from operators.instrument.airmass import Airmass
 from operators.instrument.bolometer import Bolometer
 from operators.instrument.mixing import Mixing
 from operators.instrument.peak_table import PeakTable

@@ -245,7 +245,7 @@ class RawSettings(Section):
     azimuth_zero_deg: float | None = None
     fit: tuple[Literal["gains", "pointing", "orientation"], ...] = ("gains",)
     #: What the timelines' scale rests on. An import writes it.
-    scale: Literal["nominal", "source"] | None = None
+    scale: Literal["nominal", "source", "sky dip"] | None = None
 
 
 class NoiseSettings(Section):
@@ -266,6 +266,30 @@ class NoiseSettings(Section):
     atmosphere_220_k: Positive = 270
     emissivity_150: Annotated[float, Field(ge=0, le=1)] = 0.081
     emissivity_220: Annotated[float, Field(ge=0, le=1)] = 0.138
+
+
+class LayerSettings(Section):
+    """A turbulent layer of water vapour, which the wind carries along."""
+
+    amplitude: NonNegative = 300  # in mK² rad^(−5/3), toward the zenith at 150 GHz
+    height_m: Annotated[float, Field(ge=100)] = 1000
+    wind_m_s: Annotated[float, Field(ge=0, le=100)] = 10
+    wind_azimuth_deg: float = 90  # toward which it blows
+    veer_deg_h: float = 0
+
+
+class AtmosphereSettings(Section):
+    """The air's transmission; and its emission and the ground's, which are simulated as noise."""
+
+    water_mm: Annotated[float, Field(ge=0, le=50)] | None = None
+    dry_opacity: Annotated[float, Field(ge=0, le=1)] = 0.01
+    layers: Annotated[tuple[LayerSettings, ...], Field(max_length=4)] = ()
+    outer_scale_m: Positive = 500
+    ground_k: NonNegative = 0
+
+    @property
+    def emits(self) -> bool:
+        return self.water_mm is not None or bool(self.layers or self.ground_k)
 
 
 class FaultSettings(Section):
@@ -442,6 +466,7 @@ class Settings(Sections):
     source: SourceSettings = SourceSettings()
     raw: RawSettings = RawSettings()
     noise: NoiseSettings = NoiseSettings()
+    atmosphere: AtmosphereSettings = AtmosphereSettings()
     faults: FaultSettings = FaultSettings()
     cleaning: CleaningSettings = CleaningSettings()
     solver: SolverSettings = SolverSettings()

@@ -6,6 +6,7 @@ import h5py
 import healpy
 import numpy as np
 import pytest
+from astropy.io import fits
 from conftest import make_acquisition, relative_error
 from typer.testing import CliRunner
 
@@ -266,7 +267,8 @@ def test_a_dict_takes_a_slope_unless_its_timelines_have_none(
     assert "qubicsoft's astrometry" in output
     assert stored.acquisition.settings.instrument.spectrum == found
     result = qubicml.reconstruct(stored)
-    assert result.astrometry == "qubicsoft" and not result.failure
+    qubicml.write_maps("maps.fits", result)
+    assert fits.getval("maps.fits", "ASTROM", 1) == "qubicsoft" and not result.failure
     assert abs(widths(result, qubicml.expected_maps(built, sky)) - 1).max() < 0.25
 
 

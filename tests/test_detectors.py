@@ -103,6 +103,13 @@ def test_each_fault_gives_the_clean_map_and_is_named(sound, name):
     np.testing.assert_array_equal(faulty.tod, before)
 
 
+def test_offsets_too_small_to_move_the_map_leave_its_zero_level(sound):
+    observation = observed(sound[0].acquisition, sky := random_sky(job()) + 500 * np.eye(3, 1))
+    maps = qubicml.reconstruct(spoiled(observation, add(0.2 * NORMAL[:, :1])))
+    assert maps.cuts.templates == (1, 0) and maps.cuts.zero_level_lost == (False,)
+    assert distance(maps, sky) == pytest.approx(1, abs=0.3)
+
+
 def test_clean_data_are_left_alone(sound):
     observation, maps = sound
     untouched = qubicml.reconstruct(qubicml.Dataset(observation, clean=False))
@@ -216,6 +223,18 @@ def test_a_glitch_on_a_bright_source_is_cut(sound):
     tod.flat[tod.argmax()] *= 2
     maps = qubicml.reconstruct(replace(observation, tod=tod))
     assert maps.cuts.events["glitches"] == 1 and maps.cuts.samples < 10
+
+
+def test_a_jump_on_a_bright_source_is_taken_out():
+    acquisition = job(8, SWEEPS)
+    sky = random_sky(acquisition)
+    sky[0, qubicml.reconstruct(observed(acquisition)).coverage[0].argmax()] = 1e5
+    observation = observed(acquisition, sky)
+    row, sample = np.unravel_index(observation.tod[0].argmax(), observation.tod.shape[1:])
+    tod = observation.tod.copy()
+    tod[0, row, sample : (sample // 1000 + 1) * 1000] += tod.max() / 2
+    maps = qubicml.reconstruct(replace(observation, tod=tod))
+    assert maps.status is qubicml.Status.CONVERGED and set(maps.cuts.table["detector"]) == {row}
 
 
 def test_a_bright_monopole(sound):

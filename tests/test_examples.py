@@ -61,6 +61,7 @@ def test_spectral_imaging(run, tmp_path):
         "scale",
         "datasets",
         "detectors",
+        "atmosphere",
         "solvers",
         "real-skies",
         "components",

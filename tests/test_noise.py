@@ -164,6 +164,13 @@ class TestEstimation:
         assert found.common_knee[0] == pytest.approx(0.03, rel=0.25)
         assert found.common_slope[0] == pytest.approx(2.5, abs=0.4)
 
+    def test_one_detectors_own_wander_is_no_common_mode(self):
+        acquisition = make_acquisition(8, scan={"pointings": 2000})
+        true = qubicml.NoiseModel.of(acquisition)
+        noise = true.draw(acquisition, 0)
+        noise[0, 3] += true.sigma[0, 3] * np.random.default_rng(0).standard_normal(2000).cumsum()
+        assert (fit_noise(noise, None, acquisition).sigma > 0.8 * true.sigma).all()
+
     def test_white_noise_under_a_bright_sky_is_found_white(self):
         acquisition = make_acquisition(noise={"estimate": True})
         observation = qubicml.observe(

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from conftest import make_acquisition
 
 import qubicml
+from qubicml.spectra.temperature_fit import TemperatureFit
 
 INSTRUMENT = {"config": "FI", "type": "DB", "sub_bands": 2, "maps": 2}
 SETTINGS = """
@@ -138,6 +140,26 @@ def test_the_noise_is_measured_and_not_taken_as_stated(settings):
     assert overstated.noise_factors * 1.3**2 == pytest.approx(right.noise_factors, rel=0.02)
     one, other = (qubicml.Likelihood(x.powers).fit().r for x in (right, overstated))
     assert other == pytest.approx(one, abs=0.1 * one.sigma) and abs(one.value) < 3 * one.sigma
+
+
+@pytest.mark.slow
+def test_the_fit_of_i_takes_as_much_from_q_and_u_as_it_states():
+    acquisition = make_acquisition(
+        4,
+        instrument=INSTRUMENT | {"peak_fwhm_deg": 3},
+        sky={"nside": 16, "continuous": True, "detail_nside": 64},
+        noise={"years": 1e-3},
+    )
+    sky = qubicml.simulate_sky(128, foregrounds=False, seed=1) * [[0], [1], [1]]
+    maker = qubicml.MapMaker(qubicml.observe(acquisition, sky, seed=0))
+    signal = torch.from_numpy(qubicml.observe(acquisition, sky, noiseless=True).tod)
+    fit, equations = TemperatureFit(maker), maker.equations
+    whole, kept = (
+        equations.by_map(equations.back_project(x).projected)[:, 1:]
+        for x in (signal, fit.less_fit(lambda _: signal))
+    )
+    lost = 1 - (whole * kept).sum() / whole.square().sum()
+    assert lost > 0.03 and 1 - fit.signal_kept.mean() == pytest.approx(lost, rel=0.25)
 
 
 def test_the_truth_lies_among_the_constrained_realisations(settings):

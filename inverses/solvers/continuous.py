@@ -31,7 +31,7 @@ DETAIL_WEIGHT = 0.8
 LENT_WEIGHT = 0.015
 # Beyond the scan's edge, many pixels with next to no weight feed the same few samples. The
 # preconditioner would overrate them many times, so it gives each this share of the deepest one's.
-LEAST_WEIGHT = 1e-6
+LEAST_WEIGHT = 2e-7
 # Timelines with no noise have unit weights. Against the prior they count as having this noise, in
 # µK through the brightest peak.
 NOISELESS_UK = 1.0

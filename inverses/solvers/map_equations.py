@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from inverses.solvers.zero_level import ZeroLevel
 from operators.core.base import Operator, constant
 from operators.core.spaces import SkySpace, SpaceError
 from operators.instrument.regrouping import Embedding
+from operators.noise.flow import FlowWeights
 from operators.noise.templates import TemplateWeights
 
 # A pixel is not solved if mixing with its other parameters multiplies a variance by more than this.
@@ -36,6 +37,7 @@ class _Facts(NamedTuple):
     rows: float  # that have weight, on one focal plane
     pixels_per_sample: int
     has_templates: bool
+    has_flow: bool
 
 
 class MapEquations(NormalEquations):
@@ -82,8 +84,10 @@ class MapEquations(NormalEquations):
             seconds = rows * term.period
             reads = term.projection.weights[:, 0].numel() * term.projection.table.taps
             templates = isinstance(term.weights, TemplateWeights)
+            scans = cast(TemplateWeights, term.weights).by_scan if templates else []
+            flow = any(isinstance(weights, FlowWeights) for _, weights in scans)
             return _Facts(
-                *shape, term.valid_samples, seconds, term.rows.gain, rows, reads, templates
+                *shape, term.valid_samples, seconds, term.rows.gain, rows, reads, templates, flow
             )
 
         if not (facts := self.gather(note)):
@@ -107,6 +111,7 @@ class MapEquations(NormalEquations):
         self.valid_samples = sum(x.valid_samples for x in facts)
         self.pixels_per_sample = max(x.pixels_per_sample for x in facts)
         self.has_templates = any(x.has_templates for x in facts)
+        self.has_flow = any(x.has_flow for x in facts)
         self.seconds = sum(x.seconds for x in facts)
         #: The largest entry of the terms' `rows`; and the weights of the noisiest term's rows and
         #: of all rows together, as numbers of rows of that size.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from inverses.solvers.conjugate_gradient import Iteration, LinearMap, iterate
+from inverses.solvers.large_scales import Boosted
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Data, NormalEquations, RightSide
 from inverses.solvers.solution import Callback, Solution
@@ -72,7 +73,9 @@ class ConjugateGradient:
             data = equations.back_project(data)
         members = as_floats(data.projected).detach().double().reshape(-1, *equations.space.shape)
         powers: Sequence = [None] * len(members)
-        trusted = isinstance(equations, MapEquations) and isinstance(self.preconditioner, TwoLevel)
+        trusted = isinstance(equations, MapEquations) and isinstance(
+            self.preconditioner, TwoLevel | Boosted
+        )
         if trusted and data.power is not None:
             powers = np.ravel(data.power).tolist()
         monitors = [

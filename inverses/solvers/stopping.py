@@ -23,7 +23,7 @@ JUDGED_MARGIN = 3
 LEAST_PASSES = 3
 LEAST_AMPLIFICATION = 1.5
 # Templates in the weights leave some smooth modes weak. Their error is large on the map while it
-# is small in eᵀAe, so only this share of that is allowed.
+# is small in eᵀAe, so only this share of that is allowed, unless `Boosted` sees to them.
 TEMPLATE_CAUTION = 0.1
 # A smooth slope in frequency is nearly degenerate with its map, so its error weighs little in eᵀAe.
 # Such a solve goes on to this many times the passes. A lower bound on eᵀAe would instead wait for
@@ -32,7 +32,7 @@ SLOPE_PASSES = 1.25
 # Those outskirts can also keep the estimate of eᵀAe high for good. So it ends too once its maps
 # have moved on the patch by under so many times the error allowed, while the passes grew by this
 # factor.
-SETTLED_ERRORS, SETTLING = 2.0, 1.4
+SETTLED_ERRORS, SETTLING = 4.0, 1.4
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,9 @@ class Monitor:
             return False
         self._checked = self.solution.passes, run.solution
         change = equations.by_map((run.solution - earlier).square() * equations.diagonal).sum(1)
-        return passes > 0 and change[equations.patch].sum() < SETTLED_ERRORS * self._allowed(run)
+        return passes > 0 and change[equations.patch].sum().item() < SETTLED_ERRORS * self._allowed(
+            run
+        )
 
     def _last_step(self, run: Iteration, amplification: float) -> tuple[float, Tensor, float]:
         """The length and direction of a step that needs no pass, and the share of the error left.
@@ -169,5 +171,5 @@ class Monitor:
         # Each further map on a focal plane adds smooth modes whose errors eᵀAe weighs too little.
         neighbours = max(len(equations.patch) // equations.groups - 1, 1)
         allowed = self.stopping.noise_share * int(equations.patch.sum()) / neighbours
-        allowed *= TEMPLATE_CAUTION if equations.has_templates else 1
+        allowed *= TEMPLATE_CAUTION if equations.has_templates and not equations.has_flow else 1
         return allowed * min(chi_squared / freedom, 1.0)

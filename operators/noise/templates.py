@@ -71,6 +71,11 @@ class TemplateWeights(WhiteWeights):
         """Each scan's first sample, and its templates made orthonormal, as (sample, template)."""
         return [(scan.samples.start, scan.basis.numpy()) for scan in self._scans]
 
+    @property
+    def by_scan(self) -> list[tuple[slice, WhiteWeights]]:
+        """Each scan's samples, and its weights before the templates."""
+        return [(scan.samples, scan.weights) for scan in self._scans]
+
     def valid_by_detector(self) -> NDArray:
         """Less one for each template."""
         counts = super().valid_by_detector()

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from operators.noise.correlated import red_spectrum
+from qubicml.atmosphere.fit import fit_layers
+from qubicml.atmosphere.layer import Layer
 from qubicml.data.baselines import Spectrum, Templates
 from qubicml.data.chunk import Chunk
 from qubicml.data.events import scatter
@@ -27,6 +29,8 @@ ROUGH_SKY = 0.5
 FOLLOWED, LAGS = 0.01, 4
 # The factor on the power that a template other than the offset needs, in the rough stage.
 ROUGH_MARGIN = 30.0
+# Under an atmosphere the ground's pickup may not show, so at least this degree is fitted.
+GROUND_DEGREE = 3
 FASTEST_FALL = 3.0  # of the scatter that events are judged by, below the last round's residual
 
 
@@ -48,6 +52,7 @@ class ChunkCleaning:
 
     `signals` are in the chunk's shape, and `absorbed` is by how much their map has lowered the
     residual's noise. `earlier_level` is the residual's RMS in W, in the round before that map.
+    With `seek_layers`, a scan that shows an atmosphere gets its model.
     """
 
     def __init__(
@@ -58,6 +63,7 @@ class ChunkCleaning:
         absorbed: float,
         stage: Stage,
         earlier_level: float,
+        seek_layers: bool = False,
     ) -> None:
         self.acquisition, self.shape = chunk.geometry.bare(), chunk.tod_shape
         self.absorbed, self.scans = absorbed, scans_of(chunk)
@@ -73,13 +79,30 @@ class ChunkCleaning:
         for scan, search, own, level in zip(
             self.scans, self.searches, templates, levels, strict=True
         ):
+            model = replace(noise, sigma=noise.sigma * level)
+            shapes = replace(
+                own,
+                in_time=1,
+                in_azimuth=max(own.in_azimuth, min(GROUND_DEGREE, search.most.in_azimuth)),
+            )
+            layers = self._layers(scan, search, shapes, model) if seek_layers else ()
+            own = shapes if layers else own
             _, amplitudes, steps = search.fit(own)
             start, stop = (chunk.span.first + x for x in (scan.start, scan.stop))
             cuts = search.cuts(steps, chunk.member, start, self.shape[1])
             amplitudes = amplitudes.reshape(*self.shape[:2], len(own))
             amplitudes[..., :1] += signals.zero_level
-            model = replace(noise, sigma=noise.sigma * level)
-            self.repairs.append(ScanRepair(start, stop, cuts, own, amplitudes, model, search.level))
+            found = cuts, own, amplitudes, model, search.level, layers
+            self.repairs.append(ScanRepair(start, stop, *found))
+
+    def _layers(
+        self, scan: slice, search: ScanSearch, templates: Templates, noise: NoiseModel
+    ) -> tuple[Layer, ...]:
+        shape = *self.shape[:2], -1
+        residual, valid = search.fit(templates)[0].reshape(shape), search.valid.reshape(shape)
+        return fit_layers(
+            self.acquisition.part(scan.start, scan.stop), residual, valid, noise.sigma
+        )
 
     def _search(
         self, chunk: Chunk, signals: Signals, stated: NoiseModel | None, least_scatter: float

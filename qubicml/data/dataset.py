@@ -107,9 +107,25 @@ class Dataset:
         return self._derived(members=[replace(member, noise=noise) for member, noise in pairs])
 
     def with_repairs(self, repairs: Sequence[tuple[ScanRepair, ...] | None]) -> Self:
-        """With those that the cleaning found for each observation, or None to be rid of them."""
+        """With those that the cleaning found for each observation, or None to be rid of them.
+
+        Under a strong atmosphere, a continuous sky is from then on interpolated on its grid.
+        """
         pairs = zip(self.members, repairs, strict=True)
-        return self._derived(members=[replace(member, repairs=own) for member, own in pairs])
+        other = self._derived(members=[replace(member, repairs=own) for member, own in pairs])
+        layers = [x for scans in repairs for scan in scans or () for x in scan.layers]
+        if not layers or not (model := self.acquisition).settings.sky.continuous:
+            return other
+        exposed = any(x.exposes_pixels(model.instrument.grid_nside) for x in layers)
+        if not exposed or model.settings.sky.projection == "bilinear":
+            return other
+        other = other.with_acquisitions(
+            lambda x: x.with_settings(x.settings.replace(sky={"projection": "bilinear"}))
+        )
+        # They are still the same observations, to a set-up that is saved or used again.
+        outlines = zip(self.outlines, other.outlines, strict=True)
+        other.outlines = [old._replace(needs=new.needs) for old, new in outlines]
+        return other
 
     def select(self, mask: Callable[[Chunk], NDArray]) -> Self:
         """With only the samples where a chunk's mask, which broadcasts to its shape, is true."""
@@ -129,7 +145,8 @@ class Dataset:
 
     def on_scans_of(self, other: "Dataset") -> Self:
         """Sharing the pointing matrices of a dataset with the same forward operators."""
-        return self._derived(_geometries=other._geometries)
+        same = self.acquisition.settings.sky == other.acquisition.settings.sky
+        return self._derived(_geometries=other._geometries) if same else self
 
     # Chunks.
 

@@ -190,6 +190,8 @@ def _instrument_of(acquisition: Acquisition) -> dict[str, Any]:
         for name, value in getattr(settings, section).model_dump(mode="json").items()
         if name != "spectrum"  # which says what is solved for, not what was observed
     }
+    air = settings.atmosphere
+    described["atmosphere"] = None if air.water_mm is None else [air.water_mm, air.dry_opacity]
     for name in constants.known:
         described[name] = digest(np.broadcast_to(constants[name], constants.shape).tobytes())
     files = settings.calibration.peaks_nside, settings.calibration.peaks_hold_secondary_beam

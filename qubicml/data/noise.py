@@ -54,8 +54,7 @@ class NoiseModel:
             own = detector if place < len(variance) else 0
             factor = noise.photon_factor_220 if band == 220 else noise.photon_factor_150
             photon = (factor * photon_nep(instrument, band)) ** 2 if noise.photon else 0
-            years = (noise.years_220 if band == 220 else None) or noise.years
-            share = len(acquisition.pointing) * period / (years * SECONDS_PER_YEAR) if years else 1
+            share = share_of_survey(acquisition, band)
             variance[place % len(variance)] += (own + photon) / (2 * period) * share
         sigma = np.sqrt(variance)
         return cls(
@@ -136,6 +135,13 @@ class NoiseModel:
                     partial(fill, plane=plane, streams=streams, common=common, out=out), block
                 )
                 yield (plane, slice(first, first + rows)), out
+
+
+def share_of_survey(acquisition: Acquisition, band: int = 150) -> float:
+    """The scan's duration over the years that it stands for, by which variances are multiplied."""
+    noise, pointing = acquisition.settings.noise, acquisition.pointing
+    years = (noise.years_220 if band == 220 else None) or noise.years
+    return len(pointing) * pointing.period / (years * SECONDS_PER_YEAR) if years else 1
 
 
 def stated_noise(acquisition: Acquisition) -> NoiseModel | None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from operators.noise.templates import ScanWeights, TemplateWeights
 from operators.noise.white import WhiteWeights
+from qubicml.atmosphere.layer import Layer, layer_weights
 from qubicml.data.baselines import Templates
 from qubicml.data.noise import NoiseModel
 from qubicml.instrument.acquisition import Acquisition
@@ -43,6 +44,8 @@ class ScanRepair:
     `amplitudes` are those of the `templates` in W, as (focal plane, detector, template). They are
     subtracted only so that float32 holds what is left: the weights marginalise them. `noise` is
     None where it is the observation's. `level` is the typical detector's residual RMS, in W.
+    `layers` has the atmosphere that each focal plane sees, if it is modelled. It then takes the
+    place of the noise's drifts.
     """
 
     start: int
@@ -52,6 +55,7 @@ class ScanRepair:
     amplitudes: NDArray
     noise: NoiseModel | None
     level: float
+    layers: tuple[Layer, ...] = ()
 
     @property
     def needed(self) -> bool:
@@ -62,7 +66,7 @@ def checksum_of(scans: Iterable[ScanRepair]) -> int:
     """Of what they change in the weights beside the cuts, and zero if that is nothing."""
     total = 0
     for scan in (scan for scan in scans if len(scan.templates) or scan.noise):
-        total = crc32(repr((scan.start, scan.templates)).encode(), total)
+        total = crc32(repr((scan.start, scan.templates, *scan.layers)).encode(), total)
         for values in scan.noise.arrays().values() if scan.noise else ():
             total = crc32(values.tobytes(), total)
     return total
@@ -122,12 +126,16 @@ class Repairs:
             return noise.weights(acquisition, valid)
         scans = []
         for scan, part in overlaps:
-            own = (
+            own, basis = (
                 acquisition.part(part.start, part.stop),
-                valid if valid is None else valid[..., part],
+                self._basis(scan, part, acquisition),
             )
-            weights = (scan.noise or noise).weights(*own)
-            scans.append(ScanWeights(part.start, weights, self._basis(scan, part, acquisition)))
+            model, kept = scan.noise or noise, valid if valid is None else valid[..., part]
+            if scan.layers:
+                weights: WhiteWeights = layer_weights(own, model.sigma, kept, scan.layers, basis)
+            else:
+                weights = model.weights(own, kept)
+            scans.append(ScanWeights(part.start, weights, basis))
         weights = TemplateWeights(acquisition.timeline_space, noise.sigma, scans)
         if any(x.templates.size or type(x.weights) is not WhiteWeights for x in scans):
             return weights

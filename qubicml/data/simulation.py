@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from operators.core.spaces import SkySpace
 from operators.instrument.interpolation import SmoothInterpolation
 from operators.instrument.smoothing import PeakGaussian
+from qubicml.atmosphere.emission import emission_timelines
 from qubicml.data.faults import Faults
 from qubicml.data.model_choice import model_for_truth
-from qubicml.data.noise import NoiseModel, stated_noise
+from qubicml.data.noise import NoiseModel, share_of_survey, stated_noise
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
 from qubicml.instrument.acquisition import Acquisition
@@ -40,6 +41,8 @@ def observe(
     tod = signal_and_source(truth, sub_band_skies(truth, sky, presmoothed))
     if (seed := noise_seed(acquisition, noiseless, seed)) is not None:
         tod += NoiseModel.of(acquisition).draw(acquisition, seed)
+        if truth.settings.atmosphere.emits:
+            tod += emission_timelines(truth, seed, share_of_survey(truth))
         faults = Faults(acquisition, seed)
         for plane, values in enumerate(tod):
             faults.spoil(values, plane)

@@ -6,9 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from qubicml.atmosphere.emission import emission_timelines
 from qubicml.data.faults import Faults
 from qubicml.data.member import Member, Outline
-from qubicml.data.noise import NoiseModel, stated_noise
+from qubicml.data.noise import NoiseModel, share_of_survey, stated_noise
 from qubicml.data.observation import Observation
 from qubicml.data.observation_file import creating_observation
 from qubicml.data.simulation import (
@@ -49,12 +50,12 @@ def observe_to_file(
     noise = NoiseModel.of(acquisition)
     truth = acquisition.truth
     spans = ranks.on_leader(lambda: _spans(truth, noise, memory_gib, ranks.size))
-    parts = _signals(truth, skies, spans, ranks)
+    seed = ranks.on_leader(lambda: noise_seed(acquisition, noiseless, seed))
+    parts = _signals(truth, skies, spans, ranks, seed)
     model = model_of_simulation(claimed or acquisition, sky, presmoothed)
     if ranks.rank:
         list(parts)
     else:
-        seed = noise_seed(acquisition, noiseless, seed)
         about = model, stated_noise(acquisition), None, seed
         with creating_observation(path, *about, "f4", overwrite) as tod:
             for span, values in parts:
@@ -81,13 +82,15 @@ def _spans(
 
 
 def _signals(
-    acquisition: Acquisition, skies: Any, spans: list[Span], ranks: Ranks
+    acquisition: Acquisition, skies: Any, spans: list[Span], ranks: Ranks, seed: int | None
 ) -> Iterator[tuple[Span, NDArray]]:
     """Each span's timelines on the leader, as the ranks make them side by side."""
     for first in range(0, len(spans), ranks.size):
         made = []
         for span in spans[first + ranks.rank :][:1]:
-            values = signal_and_source(acquisition.part(span.first, span.stop), skies)
+            values = signal_and_source(part := acquisition.part(span.first, span.stop), skies)
+            if seed is not None and part.settings.atmosphere.emits:
+                values += emission_timelines(part, seed, share_of_survey(acquisition))
             made.append((span, values[..., span.start - span.first :]))
         for own in ranks.to_leader(made):
             yield from own

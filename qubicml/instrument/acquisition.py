@@ -14,6 +14,7 @@ from operators.core.parameters import Physical
 from operators.core.sequential import Sequential
 from operators.core.spaces import SkySpace, TimelineSpace
 from operators.instrument import scalings
+from operators.instrument.airmass import Airmass
 from operators.instrument.bolometer import Bolometer
 from operators.instrument.continuous_sky import ContinuousSky, SkyBasis, from_maps_alone
 from operators.instrument.derivatives import Optics
@@ -27,6 +28,7 @@ from qubicml.instrument.calibration_files import load_hardware
 from qubicml.instrument.constants import Constants
 from qubicml.instrument.hardware import Hardware
 from qubicml.instrument.model import Instrument
+from qubicml.instrument.opacity import sub_band_opacities
 from qubicml.instrument.optics import (
     PeakGeometry,
     detector_acceptance,
@@ -38,6 +40,8 @@ from qubicml.instrument.sky_model import sky_basis
 from qubicml.memory import Needs, available
 from qubicml.settings import Settings
 from qubicml.sky.emission import DUST_INDEX, DUST_TEMPERATURE_K, relative_emission
+
+USUAL_AIRMASS = 1.3  # that at an elevation of 50°
 
 
 class Acquisition:
@@ -201,7 +205,8 @@ class Acquisition:
         """A new chain H = B I D L Hw P F A T U, from µK_CMB to W.
 
         With sub-bands, S comes first and spreads the maps over them, and Sum adds them up before B.
-        A continuous sky is interpolated from the maps before that.
+        A continuous sky is interpolated from the maps before that. With `atmosphere.water_mm`, Tm
+        comes just before B.
         """
         return (
             from_maps_alone(self.full_operator())
@@ -234,7 +239,14 @@ class Acquisition:
         if banded:
             add(SubBands, self.field_mixing if basis else self.sub_band_mixing)
         add(scalings.UnitConversion, each(lambda s: 1e9 * s.frequency), settings.sky.temperature_k)
-        add(scalings.Atmosphere, settings.sky.atmosphere_transmission)
+        air, clear = settings.atmosphere, settings.sky.atmosphere_transmission
+        opacities = sub_band_opacities(instrument.sub_bands).reshape(self.tod_shape[0], -1)
+        # T holds what the opacity varies by within a focal plane's band, and Tm holds its mean.
+        uneven = (opacities - opacities.mean(1, keepdims=True)).ravel() * USUAL_AIRMASS
+        add(
+            scalings.Atmosphere,
+            clear * (by_band(np.exp(-uneven * air.water_mm)) if air.water_mm else 1),
+        )
         add(
             scalings.Aperture,
             hardware.horns.count - hardware.horns.closed,
@@ -260,6 +272,9 @@ class Acquisition:
         )
         if banded:
             add(BandSum, settings.instrument.planes)
+        if air.water_mm is not None:
+            elevation = np.radians(pointing.elevation)
+            add(Airmass, elevation, opacities.mean(1), air.water_mm, air.dry_opacity)
         add(Bolometer, 0.0, pointing.period, pointing.scan_starts)
         values = {name: constants[name] for name in ("tau", *constants.given)}
         for operator in chain:

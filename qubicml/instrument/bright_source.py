@@ -135,6 +135,16 @@ def source_timelines(acquisition: Acquisition) -> NDArray:
         tod[:, block] = sums.reshape(-1, count)
     if source.modulation_hz:
         tod *= 1 + np.sin(2 * np.pi * source.modulation_hz * pointing.time)
-    space, tau = acquisition.timeline_space, acquisition.constants["tau"]
-    lag = Bolometer(space, tau if planes > 1 else tau[0], pointing.period, pointing.scan_starts)
-    return lag(tod.reshape(space.shape)).numpy(force=True).reshape(acquisition.tod_shape)
+    return lagged(acquisition, tod)
+
+
+def lagged(acquisition: Acquisition, powers: NDArray) -> NDArray:
+    """The bolometers' response to these powers, in `tod_shape`."""
+    space, tau, pointing = (
+        acquisition.timeline_space,
+        acquisition.constants["tau"],
+        acquisition.pointing,
+    )
+    tau = tau if acquisition.tod_shape[0] > 1 else tau[0]
+    lag = Bolometer(space, tau, pointing.period, pointing.scan_starts)
+    return lag(powers.reshape(space.shape)).numpy(force=True).reshape(acquisition.tod_shape)

@@ -19,6 +19,7 @@ from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.monopole import solve_about_monopole
 from inverses.solvers.stopping import Stopping
 from inverses.unmixing import UnbiasedUnmixing
+from operators.core.base import Operator
 from qubicml.data.chunk import Chunk
 from qubicml.data.chunk_cleaning import ChunkCleaning, Stage
 from qubicml.data.dataset import Dataset
@@ -102,17 +103,24 @@ def cleaned(dataset: Dataset, chain: Chain = None, first: FirstMap | None = None
             freedom / equations.valid_samples,
         )
 
-    return in_rounds(dataset, explain)
+    # A chain that is already built cannot be made as smooth as an atmosphere calls for.
+    fixed = isinstance(chain, Operator) and dataset.acquisition.settings.sky.continuous
+    return in_rounds(dataset, explain, seek_layers=not fixed)
 
 
-def in_rounds(dataset: Dataset, explain: Callable[[Dataset], Explanation]) -> Dataset:
+def in_rounds(
+    dataset: Dataset, explain: Callable[[Dataset], Explanation], seek_layers: bool = False
+) -> Dataset:
     """`cleaned`, for any model that `explain` fits to the dataset with each round's repairs."""
     stated, count, stage = dataset.noise, len(dataset), Stage.FIRST
     # With no noise stated, a dataset is cut between its scans if it can be.
     raw = dataset.with_noise([None] * count).with_repairs([None] * count)
     current = raw.with_noise(_rough_noise(raw, stated))
     for number in range(MOST_ROUNDS):
-        earlier, examine = current, partial(_examined, raw, stated, current, explain(current))
+        earlier, examine = (
+            current,
+            partial(_examined, raw, stated, current, explain(current), seek_layers),
+        )
         stage = Stage.FINAL if number >= ROUGH_ROUNDS else stage
         current = examine(stage)
         if stage is Stage.ROUGH and _settled(earlier, current):
@@ -165,6 +173,7 @@ def _examined(
     stated: list[NoiseModel | None],
     earlier: Dataset,
     explanation: Explanation,
+    seek_layers: bool,
     stage: Stage,
 ) -> Dataset:
     """With the repairs and the noise that the residual of a model of `earlier` calls for."""
@@ -174,7 +183,8 @@ def _examined(
         signals, known = explanation.signals(chunk), stated[chunk.member]
         if cleans:
             level = np.median([x.level for x in earlier.repairs[chunk.member] or ()] or 0.0)
-            found = ChunkCleaning(chunk, signals, known, absorbed, stage, float(level))
+            air = seek_layers and stage is Stage.FINAL
+            found = ChunkCleaning(chunk, signals, known, absorbed, stage, float(level), air)
             return found.noise, found.repairs
         residual = (chunk.read().numpy().reshape(chunk.tod_shape) - signals.whole) * absorbed
         return known or fit_noise(residual, chunk.whole_mask, chunk.geometry.bare()), []
@@ -208,6 +218,7 @@ def _settled(earlier: Dataset, later: Dataset) -> bool:
                 sum(scan.level for scan in scans),
                 sum(len(scan.cuts) for scan in scans),
                 noise.correlated,
+                sum(len(scan.layers) for scan in scans),
             ]
         )
 

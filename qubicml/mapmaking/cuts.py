@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from qubicml.atmosphere.layer import Layer
 from qubicml.data.dataset import Dataset
 from qubicml.data.repairs import CUT, Cause, ScanRepair
 
@@ -88,6 +89,11 @@ class Cuts:
             (x.in_azimuth for x in sets), default=0
         )
 
+    @property
+    def layers(self) -> list[Layer]:
+        """The atmosphere of each scan that showed one, as its first focal plane saw it."""
+        return [x.layers[0] for scans in self.repairs for x in scans or () if x.layers]
+
     def _name(self, file: int, plane: int, detector: int) -> str:
         where = f" of plane {plane}" * (self.shapes[file][0] > 1)
         return f"{detector}{where}" + f" in {self.files[file]}" * (len(self.files) > 1)
@@ -107,6 +113,11 @@ class Cuts:
             lines.append(f"marginalised for each detector: {', '.join(kinds)}")
         if any(scan.noise for scans in self.repairs for scan in scans or ()):
             lines.append("weighted by the noise that each scan shows")
+        if layers := self.layers:
+            middle = sorted(layers, key=lambda x: x.amplitude)[len(layers) // 2]
+            lines.append(
+                f"weighted for an atmosphere in {len(layers)} scans, typically of {middle}"
+            )
         if any(self.zero_level_lost):
             lines.append("the zero level of I is lost: its mean on the patch is set to zero")
         return "\n".join(lines)

@@ -8,6 +8,7 @@ from inverses.solvers.solution import Callback, Solution
 from qubicml.data.dataset import Dataset
 from qubicml.data.observation import Observation
 from qubicml.errors import InputError
+from qubicml.mapmaking.cleaning import with_estimated_noise
 from qubicml.mapmaking.map_maker import Form, MapMaker, Method, Sources
 from qubicml.mapmaking.maps import Maps
 from qubicml.mapmaking.network import Network
@@ -36,7 +37,10 @@ def network_for(
     """
     dataset = Dataset.of(sources)
     dataset = dataset.with_noise([None] * len(dataset)) if estimate else dataset
-    chain = sources.acquisition.full_operator() if isinstance(sources, Observation) else None
+    chain = None
+    if isinstance(sources, Observation):
+        dataset = with_estimated_noise(dataset.uncut())  # which may change how the sky is read
+        chain = dataset.acquisition.full_operator()
     maker = MapMaker(dataset, form, prior=prior, chain=chain, follows_noise=not estimate)
     if maker.unmixing.shrinks:
         maker.learn(training_examples(maker.dataset, TRAINING_SKIES))

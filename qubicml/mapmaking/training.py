@@ -12,6 +12,9 @@ from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Data
 from operators.core.harmonics import Harmonics
 from operators.instrument.continuous_sky import from_maps_alone
+from operators.noise.flow import FlowWeights
+from operators.noise.templates import TemplateWeights
+from qubicml.data.chunk import Chunk
 from qubicml.data.dataset import Dataset
 from qubicml.data.noise import NoiseModel
 from qubicml.data.observation import Observation
@@ -36,14 +39,24 @@ def with_noise(
     def read(number: int) -> Tensor:
         chunk = dataset.chunks[number]
         acquisition = chunk.geometry.bare()
-        seed = generator if whole else [entropy, chunk.member, chunk.span.start]
+        seed: Any = generator if whole else [entropy, chunk.member, chunk.span.start]
         noise = torch.from_numpy(chunk.noise.draw(acquisition, seed))
+        _draw_atmospheres(chunk, noise, np.random.default_rng(seed if whole else [*seed, 1]))
         noisy = torch.as_tensor(noiseless(number)).reshape(noise.shape) + noise
         return noisy.reshape(acquisition.timeline_space.shape)
 
     if whole and not dataset.chunks:
         generator.spawn(dataset.members[0].tod_shape[0])  # keeps step with the rank that draws
     return read(0) if whole and dataset.chunks else read
+
+
+def _draw_atmospheres(chunk: Chunk, noise: Tensor, generator: np.random.Generator) -> None:
+    """In place of the `noise` of the scans that are weighted for one."""
+    if any(scan.layers for scan in chunk.source.repairs or ()):
+        weights = chunk.weights(chunk.geometry.bare(), chunk.valid)
+        for samples, own in weights.by_scan if isinstance(weights, TemplateWeights) else ():
+            if isinstance(own, FlowWeights):
+                noise[..., samples] = own.draw(generator)
 
 
 def observe_dataset(dataset: Dataset, skies: NDArray, generator: np.random.Generator) -> Data:

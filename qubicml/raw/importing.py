@@ -1,17 +1,20 @@
 """From the telescope's own files to one observation."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
+from qubicml.data.binning import binned_whole
 from qubicml.data.hdf5 import CHUNK, flags_in, write_arrays
+from qubicml.data.member import Outline
 from qubicml.data.model_choice import model_for_real_sky, with_band
 from qubicml.data.observation_file import creating_observation
 from qubicml.errors import InputError
+from qubicml.fitting.sky_dip import fit_sky_dip, is_sky_dip
 from qubicml.instrument.acquisition import Acquisition
 from qubicml.instrument.pointing import ANGLES, Pointing
 from qubicml.instrument.pointing_checks import UNIX_EPOCH, check_horizon
@@ -32,6 +35,7 @@ NSIDE = 256  # whose pixels widen the demonstrator's peak by 1%
 # The faint rest of a bright source's field is mapped with so many sub-bands and peaks.
 FEW_SUB_BANDS, FEW_PEAKS = 3, {"kmax": 2, "peak_fraction": 0.97}
 LEAST_PLATE_ANGLES = 3
+DIP = "sky dip"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +71,7 @@ def import_raw(
         Aligned(recording, found.lag_s, found.watts_per_adu, found.offsets_deg)
         for recording, found in zip(recordings, calibrations, strict=True)
     ]
+    parts, calibrations = _on_scale_of_dips(model, parts, calibrations)
     for part in parts:
         if abs(part.period / parts[0].period - 1) > SAME_RATE:
             raise InputError(
@@ -91,6 +96,36 @@ def import_raw(
             write_arrays(tod.file, f"raw/{number}", found.arrays() | {"samples": about[1:3]})
             tod.file[f"raw/{number}"].attrs["report"] = str(run).encode(errors="replace").decode()
     return model, runs
+
+
+def _on_scale_of_dips(
+    model: Acquisition, parts: list[Aligned], calibrations: list[SelfCalibration]
+) -> tuple[list[Aligned], list[SelfCalibration]]:
+    """Given the water vapour, sky dips set the scale of any other runs, and are then left out."""
+    if (water := model.settings.atmosphere.water_mm) is None:
+        return parts, calibrations
+    dips, others = [], []
+    for part, found in zip(parts, calibrations, strict=True):
+        if is_sky_dip(part.angles["azimuth"], part.angles["elevation"]):
+            # Each detector sees its own airmass, which the common mode has taken for a gain.
+            found = replace(found, watts_per_adu=found.watts_per_adu * found.gain)
+            dips.append((replace(part, watts=found.watts_per_adu), found))
+        else:
+            others.append((part, found))
+    if not dips:
+        return parts, calibrations
+    real = model_for_real_sky(model)
+    members = [dip.member(real) for dip, _ in dips]
+    fits = [fit_sky_dip(binned_whole(x, Outline.of(x), True).observation, water) for x in members]
+    best = min(fits, key=lambda fit: fit.gain_error)
+    if best.gain <= 0:
+        raise InputError("the timelines fall as the sky dip nears the horizon: state raw.sign")
+    parts, calibrations = [], []
+    for part, found in others or dips:
+        watts, basis = found.watts_per_adu / best.gain, found.basis | {DIP: str(best)}
+        parts.append(replace(part, watts=watts))
+        calibrations.append(replace(found, watts_per_adu=watts, basis=basis))
+    return parts, calibrations
 
 
 def _starts(part: Aligned) -> range:
@@ -132,7 +167,8 @@ def _model_of_maps(
     sky: dict[str, Any] = {"nside": NSIDE} if seen else {}
     if seen or len(np.unique(pointing.angle_hwp % 90)) < LEAST_PLATE_ANGLES:
         sky["stokes"] = "I"
-    scale = "source" if seen and settings.source.temperature_k else "nominal"
+    scale = DIP if DIP in calibrations[0].basis else "nominal"
+    scale = "source" if seen and settings.source.temperature_k else scale
     sky = {name: x for name, x in sky.items() if name not in settings.sky.model_fields_set}
     settings = settings.replace(sky=sky, raw={"scale": scale})
     if not seen:

@@ -18,6 +18,7 @@ from inverses.solvers.covariance import PixelCovariance
 from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.map_term import MapTerm
 from inverses.solvers.normal import visit
+from qubicml.atmosphere.fit import neighbour_correlations
 from qubicml.data.dataset import Dataset
 from qubicml.data.member import Member
 from qubicml.data.noise import NoiseModel
@@ -50,7 +51,10 @@ def absorbed_mistake(
     `sky` solves the `equations` of the dataset. Under MPI, call it on all ranks.
     `observed` are other equations and their sky, if it is those whose terms give the timelines.
     """
-    estimated = [member.noise != member.stated_noise for member in dataset.members]
+    estimated = [
+        x.noise != x.stated_noise and not any(scan.layers for scan in x.repairs or ())
+        for x in dataset.members
+    ]
     if not any(estimated):
         return None
     scatter, sigma = _levels(equations, sky, covariance)
@@ -120,24 +124,8 @@ def _signs(dataset: Dataset, equations: MapEquations, sky: Tensor) -> tuple[NDAr
     for number, _, (planes, products) in visit([equations], dataset.read, measure):
         chunk = dataset.chunks[number]
         centres = np.array(chunk.geometry.bare().instrument.hardware.detectors.centres_m)
-        correlations = planes.shape[-1] * sum(_correlations(x, centres) for x in planes)
+        correlations = planes.shape[-1] * sum(neighbour_correlations(x, centres) for x in planes)
         sums[chunk.member] += np.r_[correlations, products]
     weight, near, overall, along, strength = dataset.ranks.total(sums).T
     shared = (near - overall) / (weight - overall).clip(1e-300)
     return shared, along**2 / strength.clip(1e-300)
-
-
-def _correlations(residuals: NDArray, centres: NDArray) -> NDArray:
-    """Sums over one focal plane's detectors: of one, and of each one's correlation with its nearest
-    neighbour and with the average other detector.
-    """
-    from scipy.spatial import KDTree
-
-    sizes = np.linalg.norm(residuals, axis=-1)
-    rows, centres = residuals[sizes > 0] / sizes[sizes > 0, None], centres[sizes > 0]
-    if (count := len(rows)) < 3:
-        return np.zeros(3)
-    # Two detectors may share a place, so the first that is found need not be the detector itself.
-    nearest = KDTree(centres).query(centres, 2)[1].sum(-1) - np.arange(count)
-    overall = (np.square(rows.sum(0)).sum() - count) / (count - 1)
-    return np.array([count, np.vdot(rows, rows[nearest]), overall])

@@ -1,0 +1,1 @@
+"""The atmosphere: what it emits, and the noise model that follows its turbulence."""
