@@ -26,7 +26,7 @@ from qubicml.settings import SolverSettings
 NSIDE, EDGES = 128, [40, 70, 110, 150, 200]
 LAYERS = [{"amplitude": 220}, {"amplitude": 80, "height_m": 2000, "wind_m_s": 16}]
 LAYERS[1]["wind_azimuth_deg"] = 105
-CUT_OFFS_HZ = 0.1, 0.3, 0.6, 1.2
+CUT_OFFS_HZ = 0.1, 0.3, 0.6
 
 
 def acquisition_for(plate, rate, every, minutes):
@@ -52,7 +52,7 @@ def filtered(acquisition, tod, cut_off):
     high_pass = scipy.signal.butter(4, cut_off, "highpass", fs=1 / pointing.period, output="sos")
     for start, stop in pairwise([*pointing.scan_starts, len(pointing)]):
         azimuth, rows = pointing.azimuth[start:stop], tod[0, :, start:stop].astype(float)
-        templates = replace(Templates.most_for(azimuth), in_time=1, in_azimuth=3).at(azimuth)
+        templates = replace(Templates.most_for(azimuth), in_time=1, in_azimuth=8).at(azimuth)
         basis = np.linalg.qr(templates)[0]
         rows = scipy.signal.sosfiltfilt(high_pass, rows - rows @ basis @ basis.T)
         common = rows.mean(0)
@@ -89,9 +89,8 @@ def main(
         acquisition.settings.replace(sky=pixels, truth={"nside": None})
     )
     # Q and U are too faint beside I for their transfer function to be measured with it.
-    apart = [
-        plain.operator()(truth[0] * x)[None].numpy() for x in ([[1], [0], [0]], [[0], [1], [1]])
-    ]
+    masks = [[1], [0], [0]], [[0], [1], [1]]
+    apart = [qubicml.observe(acquisition, sky * x, noiseless=True).tod for x in masks]
     white = qubicml.NoiseModel.of(plain)
     simple = qubicml.MapMaker(
         qubicml.Observation(plain, signal, noise=white),
@@ -110,6 +109,7 @@ def main(
         widths = qubicml.rms_error(errors / maps.sigma, 0 * errors, maps.patch)[0]
         print(f"{maps.solution}, {maps.chi_squared}, {seconds:.0f} s of CPU\n{maps.cuts}")
         print(f"widths {widths.round(2)}; error {np.sqrt(patch(errors, errors).sum(1)).round()}")
+        print(f"error in I, by bin {np.sqrt(patch(errors, errors)[0]).round()}")
         whole = patch(truth, truth)
         if not seed:
             maker.solver = SolverSettings(max_passes=maps.passes, noise_share=0)

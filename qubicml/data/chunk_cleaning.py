@@ -29,8 +29,9 @@ ROUGH_SKY = 0.5
 FOLLOWED, LAGS = 0.01, 4
 # The factor on the power that a template other than the offset needs, in the rough stage.
 ROUGH_MARGIN = 30.0
-# Under an atmosphere the ground's pickup may not show, so at least this degree is fitted.
-GROUND_DEGREE = 3
+# Under an atmosphere the ground's pickup may not show in a timeline, and yet spoil the map. So it
+# has a template for every so many degrees of a sweep.
+GROUND_STEP_DEG = 3.0
 FASTEST_FALL = 3.0  # of the scatter that events are judged by, below the last round's residual
 
 
@@ -80,11 +81,7 @@ class ChunkCleaning:
             self.scans, self.searches, templates, levels, strict=True
         ):
             model = replace(noise, sigma=noise.sigma * level)
-            shapes = replace(
-                own,
-                in_time=1,
-                in_azimuth=max(own.in_azimuth, min(GROUND_DEGREE, search.most.in_azimuth)),
-            )
+            shapes = _with_ground(own, search.most)
             layers = self._layers(scan, search, shapes, model) if seek_layers else ()
             own = shapes if layers else own
             _, amplitudes, steps = search.fit(own)
@@ -210,6 +207,12 @@ class ChunkCleaning:
         for scan, level in zip(self.scans, levels, strict=True):
             residual[..., scan] *= self.absorbed / level[..., None]
         return fit_noise(residual, valid, self.acquisition, self.scans, lowest), levels
+
+
+def _with_ground(found: Templates, most: Templates) -> Templates:
+    """Those for a scan with an atmosphere, whose model holds the drifts."""
+    least = min(round(2 * most.reach / GROUND_STEP_DEG), most.in_azimuth)
+    return replace(found, in_time=1, in_azimuth=max(found.in_azimuth, least))
 
 
 def scans_of(chunk: Chunk) -> list[slice]:
