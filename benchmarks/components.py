@@ -3,10 +3,11 @@
 python benchmarks/components.py draws [--draws N]    pulls of the index and the maps, with Planck
 python benchmarks/components.py faint [--draws N]    profiled and marginalised, with noisy dust maps
 python benchmarks/components.py varying [--draws N]  an index on coarse pixels
-python benchmarks/components.py papers               the papers' job, by the command
+python benchmarks/components.py papers               the papers' job, to r by the command
 """
 
 import argparse
+import json
 import resource
 import tempfile
 from dataclasses import replace
@@ -127,13 +128,16 @@ def varying(count):
 
 def papers(_):
     with tempfile.TemporaryDirectory() as folder:
-        given, found, sky = Path(folder, "obs.h5"), Path(folder, "c.fits"), components(256, 100)
+        given, settings, sky = Path(folder, "obs.h5"), Path(folder, "s.toml"), components(256, 100)
+        settings.write_text('run = {components = ["cmb", "dust"], cleaner = false}')
+        found = Path(folder, "run", "components.fits")
         qubicml.write_observation(
             given, simulate(dual_band(256, 5000, 16), sky, qubicml.PLANCK, 100)
         )
-        seconds, peak = run_command("separate", given, "--fit", "beta_dust", "-o", found)
+        seconds, peak = run_command("run", settings, "--observation", given, "-o", found.parent)
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
         print(f"{seconds:.0f} s, {used.ru_utime + used.ru_stime:.0f} s of CPU, {peak:.2f} GiB")
+        print("r:", json.loads(found.with_name("result.json").read_text())["r"])
         maps, header = qubicml.read_maps(found), fits.getheader(found, 1)
         print({key: header[key] for key in ("STATUS", "PASSES", "CHI2", "BETA_D", "BETA_D_E")})
     pulls = (maps.sky - smooth(sky, 256, np.radians(header["FWHM"]))) / maps.sigma
