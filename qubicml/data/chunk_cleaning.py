@@ -7,11 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from operators.noise.correlated import red_spectrum
 from qubicml.atmosphere.fit import fit_layers
-from qubicml.atmosphere.layer import Layer
+from qubicml.atmosphere.layer import Layer, layer_weights
 from qubicml.data.baselines import Spectrum, Templates
 from qubicml.data.chunk import Chunk
 from qubicml.data.events import scatter
@@ -82,7 +83,7 @@ class ChunkCleaning:
         ):
             model = replace(noise, sigma=noise.sigma * level)
             shapes = _with_ground(own, search.most)
-            layers = self._layers(scan, search, shapes, model) if seek_layers else ()
+            layers, model = self._air(scan, search, shapes, model) if seek_layers else ((), model)
             own = shapes if layers else own
             _, amplitudes, steps = search.fit(own)
             start, stop = (chunk.span.first + x for x in (scan.start, scan.stop))
@@ -92,14 +93,28 @@ class ChunkCleaning:
             found = cuts, own, amplitudes, model, search.level, layers
             self.repairs.append(ScanRepair(start, stop, *found))
 
-    def _layers(
+    def _air(
         self, scan: slice, search: ScanSearch, templates: Templates, noise: NoiseModel
-    ) -> tuple[Layer, ...]:
-        shape = *self.shape[:2], -1
+    ) -> tuple[tuple[Layer, ...], NoiseModel]:
+        """The scan's layers, if it shows any, and the noise beside them.
+
+        The fit sees neither the air that the templates took nor that which the map did, so both
+        are then scaled to leave a reduced χ² of one.
+        """
+        shape, part = (*self.shape[:2], -1), self.acquisition.part(scan.start, scan.stop)
         residual, valid = search.fit(templates)[0].reshape(shape), search.valid.reshape(shape)
-        return fit_layers(
-            self.acquisition.part(scan.start, scan.stop), residual, valid, noise.sigma
+        if not (layers := fit_layers(part, residual, valid, noise.sigma)):
+            return (), noise
+        weights = layer_weights(
+            part, noise.sigma, valid, layers, templates.at(part.pointing.azimuth)
         )
+        values = torch.from_numpy(residual).reshape(part.timeline_space.shape)
+        freedom = (
+            weights.count_valid() - len(templates) * weights.valid_by_detector().astype(bool).sum()
+        )
+        factor = float((values * weights(values)).sum() * self.absorbed**2 / max(freedom, 1))
+        layers = tuple(replace(x, amplitude=x.amplitude * factor) for x in layers)
+        return layers, replace(noise, sigma=noise.sigma * factor**0.5)
 
     def _search(
         self, chunk: Chunk, signals: Signals, stated: NoiseModel | None, least_scatter: float
