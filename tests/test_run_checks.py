@@ -64,3 +64,17 @@ def test_a_polarised_signal_in_one_half_fails_the_null_test(good, tmp_path):
     first = halves(qubicml.Dataset(good), "blocks")[0].chunks[0].valid
     with pytest.raises(qubicml.ConvergenceError, match="null test fails"):
         checks_of(replace(good, tod=good.tod + first * signal), tmp_path)
+
+
+@pytest.mark.slow
+def test_deep_data_on_a_sky_of_wide_pixels_give_r(tmp_path):
+    settings = qubicml.Settings(
+        instrument=INSTRUMENT,
+        sky={"nside": 32},
+        scan={"pointings": 300},
+        noise={"years": 30},
+        run={"external": [{}], "cleaner": False},
+        likelihood={"steps": 210},
+    )
+    r = qubicml.run(settings, tmp_path)["r"]
+    assert abs(r["value"]) < 3 * r["sigma"]

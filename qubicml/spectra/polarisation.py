@@ -24,7 +24,7 @@ from qubicml.spectra.null_test import measure_noise
 from qubicml.spectra.response import Response
 from qubicml.spectra.set_up import SetUp
 from qubicml.spectra.sky_spectra import BUILT_IN, physical, starting_values
-from qubicml.spectra.temperature_fit import TemperatureFit
+from qubicml.spectra.temperature_fit import TemperatureFit, residuals_of_maps
 from qubicml.spectra.wiener_maps import WienerMaps
 
 # The estimator is made again about its own fit, until that changes its weights by less than this.
@@ -84,11 +84,17 @@ class Polarisation:
         temperature = TemperatureFit(maker)
         read, kept = temperature.data_less_fit(maps.solution.sky), temperature.signal_kept
         projected = response.back_project(read)
-        skies, solver = [x.sky[None] for x in response.external], first.solver(self._start)
-        found = solver.times(solver.spectra, solver(first.right_side(projected, skies)))
-        fitted = response.synthesise(first.fields.mixing, first.modes.to_galactic(found))[0][0]
-        seen, generator = response.observed(fitted), np.random.default_rng([chosen.seed, 1])
-        residuals = (lambda n: read(n) - seen(n)), temperature.less_fit(response.noise(generator))
+        skies = [x.sky[None] for x in response.external]
+        generator = np.random.default_rng([chosen.seed, 1])
+        noise = response.noise(generator)
+        if pixelated:  # such a sky has more in its pixels than any a_ℓm can hold
+            residuals = residuals_of_maps(maker, maps.solution.sky, noise)
+        else:
+            solver = first.solver(self._start)
+            found = solver.times(solver.spectra, solver(first.right_side(projected, skies)))
+            fitted = response.synthesise(first.fields.mixing, first.modes.to_galactic(found))[0][0]
+            seen = response.observed(fitted)
+            residuals = (lambda n: read(n) - seen(n)), temperature.less_fit(noise)
         levels, self.null_tests = measure_noise(response, *residuals, generator)
         self.noise_factors = levels * temperature.noise_kept / kept**2
         self._set_up = first.with_noise_factors(self.noise_factors)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from inverses.solvers.conjugate_gradient import solve_to_share, solve_until
 from inverses.solvers.continuous import preconditioner_of
+from inverses.solvers.map_equations import MapEquations
 from inverses.solvers.normal import Prior, reader
 from operators.core.harmonics import Harmonics
 from operators.core.spaces import SkySpace
@@ -24,6 +25,22 @@ ONLY_I = torch.tensor([[1.0], [0], [0]], dtype=torch.float64)
 
 #: Reads timelines by the number of their chunk.
 Timelines = Callable[[int], Tensor]
+
+
+def _without(equations: MapEquations, read: Timelines, sky: Tensor) -> Timelines:
+    fitted = reader(equations.observed(sky), equations.chunks)
+    return lambda number: read(number) - fitted(number)
+
+
+@torch.no_grad()
+def residuals_of_maps(
+    maker: MapMaker, sky: Tensor, noise: Timelines
+) -> tuple[Timelines, Timelines]:
+    """What the maker's solution leaves of its timelines, and what its own maps leave of `noise`."""
+    equations = maker.equations
+    side = equations.back_project(noise).projected - equations.prior_pull
+    fitted, _ = solve_to_share(equations, maker.unmixing.preconditioner, side, ERROR_SHARE)
+    return _without(equations, maker.dataset.read, sky), _without(equations, noise, fitted)
 
 
 class TemperatureFit:
@@ -69,10 +86,6 @@ class TemperatureFit:
         sums = self.equations.by_group(products).sum(1).numpy()
         return np.resize(sums, self.dataset.members[0].tod_shape[0])
 
-    def _without(self, read: Timelines, sky: Tensor) -> Timelines:
-        fitted = reader(self.equations.observed(sky), self.equations.chunks)
-        return lambda number: read(number) - fitted(number)
-
     @torch.no_grad()
     def data_less_fit(self, sky: Tensor) -> Timelines:
         """(1 − P) d, starting from the maker's solution. That sky's own I would not serve, since it
@@ -85,11 +98,13 @@ class TemperatureFit:
             ONLY_I * equations((1 - ONLY_I) * sky),
             lambda run: run.error() < enough or len(run.alphas) >= MOST_PASSES,
         )
-        return self._without(self.dataset.read, ONLY_I * sky + change.solution)
+        return _without(equations, self.dataset.read, ONLY_I * sky + change.solution)
 
     @torch.no_grad()
     def less_fit(self, read: Timelines) -> Timelines:
         """(1 − P) n, for timelines that hold no bright sky."""
         equations = self.equations
         side = equations.back_project(read).projected - equations.prior_pull
-        return self._without(read, solve_to_share(*self._system, ONLY_I * side, ERROR_SHARE)[0])
+        return _without(
+            equations, read, solve_to_share(*self._system, ONLY_I * side, ERROR_SHARE)[0]
+        )
