@@ -18,6 +18,8 @@ from qubicml.mapmaking.map_maker import MapMaker
 
 # The solves go on until so small a share of what the fit takes from Q and U is in doubt.
 ERROR_SHARE, MOST_PASSES = 0.03, 200
+# A probe or a draw of noise gets at most so many, since what is then left lies on the rim.
+PROBE_PASSES = 12
 # In the preconditioner, Q and U are held at zero by so many times each pixel's weight in I.
 HOLD = 10
 PROBE_ELL = 200  # the multipoles up to this hold nearly all that is known of r
@@ -39,7 +41,9 @@ def residuals_of_maps(
     """What the maker's solution leaves of its timelines, and what its own maps leave of `noise`."""
     equations = maker.equations
     side = equations.back_project(noise).projected - equations.prior_pull
-    fitted, _ = solve_to_share(equations, maker.unmixing.preconditioner, side, ERROR_SHARE)
+    fitted, _ = solve_to_share(
+        equations, maker.unmixing.preconditioner, side, ERROR_SHARE, PROBE_PASSES
+    )
     return _without(equations, maker.dataset.read, sky), _without(equations, noise, fitted)
 
 
@@ -66,7 +70,7 @@ class TemperatureFit:
 
         probe = self._probe()
         image = equations(probe)
-        taken, _ = solve_to_share(*self._system, ONLY_I * image, ERROR_SHARE)
+        taken, _ = solve_to_share(*self._system, ONLY_I * image, ERROR_SHARE, PROBE_PASSES)
         prior = 0 if equations.prior_weights is None else equations.prior_weights
         whole = self._by_plane(probe * (image - prior * probe))
         self.signal_kept = 1 - self._by_plane(image * taken) / whole
@@ -106,5 +110,7 @@ class TemperatureFit:
         equations = self.equations
         side = equations.back_project(read).projected - equations.prior_pull
         return _without(
-            equations, read, solve_to_share(*self._system, ONLY_I * side, ERROR_SHARE)[0]
+            equations,
+            read,
+            solve_to_share(*self._system, ONLY_I * side, ERROR_SHARE, PROBE_PASSES)[0],
         )
