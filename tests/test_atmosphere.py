@@ -117,7 +117,7 @@ def test_the_layer_has_its_stated_structure_function_and_any_part_is_made_alone(
     true = make_acquisition(99, instrument={"config": "FI", "kmax": 0}, scan=scan, atmosphere=air)
     watts = emission_timelines(true, 0)
     kelvins = watts[0] / peaks_above_the_air(true).response[:, None]
-    # D(θ) = 4π ∫ (1 − J₀(2π α θ)) α^(−8/3) dα, times the amplitude. The peak's width takes 5%.
+    # D(θ) = 4π ∫ (1 − J₀(2π α θ)) α^(−8/3) dα, times B². The grid lacks the longest waves.
     expected = 300e-6 * 4 * np.pi * 1.118 * (2 * np.pi * 0.01 * 30 * 0.2) ** (5 / 3)
     assert 0.4 < np.square(kelvins[:, 30:] - kelvins[:, :-30]).mean() / expected < 1.1
     assert relative_error(emission_timelines(true.part(900, 1200), 0), watts[..., 900:1200]) < 0.02

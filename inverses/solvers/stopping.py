@@ -127,9 +127,8 @@ class Monitor:
             return False
         self._checked = self.solution.passes, run.solution
         change = equations.by_map((run.solution - earlier).square() * equations.diagonal).sum(1)
-        return passes > 0 and change[equations.patch].sum().item() < SETTLED_ERRORS * self._allowed(
-            run
-        )
+        allowed = SETTLED_ERRORS * self._allowed(run)
+        return passes > 0 and change[equations.patch].sum().item() < allowed
 
     def _last_step(self, run: Iteration, amplification: float) -> tuple[float, Tensor, float]:
         """The length and direction of a step that needs no pass, and the share of the error left.

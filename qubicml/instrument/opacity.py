@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from qubicml.instrument.bands import SubBand
 
-# A fit from 130 to 250 GHz to `am` (Paine 2023) for 1 mm of water at 550 hPa and 280 K: the line's
+# A fit from 130 to 250 GHz to the `am` model, for 1 mm of water at 550 hPa and 280 K: the line's
 # frequency, height and half width, and the continuum's terms in ν² and ν⁴ at that frequency.
 LINE_GHZ, LINE_HEIGHT, LINE_WIDTH_GHZ = 183.31, 1.5624, 1.7328
 CONTINUUM = 0.01729, 0.0024
